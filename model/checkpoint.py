@@ -1,0 +1,93 @@
+"""A model folder: `config.json`, and the weights of the parts that were trained. The rest comes from base models."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from peft.tuners.lora import LoraLayer
+
+from deixis.model import hub
+from deixis.model.config import LoraSettings, ModelConfig, Part, Settings, parse
+from deixis.model.errors import DeixisError
+from deixis.model.files import read_versioned_json, write_json
+from deixis.model.network import GroundedNetwork
+from deixis.model.tensors import TensorReader
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "weights"
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    model: ModelConfig
+    lora: LoraSettings | None = None
+    trained: list[Part] = []  # noqa: RUF012
+    stored: list[Part] = []  # noqa: RUF012  # a merged release holds the other trained parts in its backbone
+
+
+def find_model(source: str | os.PathLike[str]) -> Path:
+    """The folder of a local or hub checkpoint."""
+    folder = Path(source).expanduser()
+    if not folder.exists():
+        with hub.fetching(str(source)):
+            name, revision = hub.split_revision(str(source))
+            folder = Path(snapshot_download(name, revision=revision))
+    if not (folder / CONFIG).is_file():
+        hint = "; it is a run, so release it first with `deixis release`" if (folder / "run.json").exists() else ""
+        raise DeixisError(f"{folder}: not a checkpoint, as it has no {CONFIG}{hint}")
+    return folder.resolve()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """With local base models as absolute paths."""
+    manifest = parse(Manifest, read_versioned_json(folder / CONFIG, FORMAT_VERSION), folder / CONFIG)
+    sources = manifest.model.sources()
+    local = {name: str((folder / source).resolve()) for name, source in sources.items() if hub.is_local(source)}
+    return manifest.model_copy(update={"model": manifest.model.model_copy(update=local)})
+
+
+def write_manifest(folder: Path, manifest: Manifest, root: Path) -> None:
+    """Base models under `root` are named relative to `folder`, so that `root` can be moved."""
+    inside = {
+        name: f"./{Path(os.path.relpath(source, folder.resolve())).as_posix()}"
+        for name, source in manifest.model.sources().items()
+        if Path(source).is_relative_to(root.resolve())
+    }
+    movable = manifest.model_copy(update={"model": manifest.model.model_copy(update=inside)})
+    write_json(folder / CONFIG, movable.model_dump(mode="json"))
+
+
+def load_network(folder: Path, dtype: torch.dtype) -> GroundedNetwork:
+    manifest = read_manifest(folder)
+    network = GroundedNetwork(manifest.model, dtype)
+    if manifest.lora:
+        network.add_lora(manifest.lora)
+    network.trained = set(manifest.trained)
+    load_weights(network, manifest.stored, folder)
+    return network
+
+
+def load_weights(network: GroundedNetwork, parts: Iterable[Part], folder: Path) -> None:
+    """`folder` must hold exactly the tensors of `parts`."""
+    wanted = {name: parameter for part in parts for name, parameter in network.parameters_of(part).items()}
+    stored = TensorReader(folder, WEIGHTS)
+    for names, fault in ((wanted.keys() - set(stored), "missing"), (set(stored) - wanted.keys(), "unexpected")):
+        if names:
+            raise DeixisError(f"{folder}: {len(names)} {fault} tensors, the first being {min(names)}")
+    for name, parameter in wanted.items():
+        tensor = stored[name]
+        if tensor.shape != parameter.shape:
+            raise DeixisError(f"{folder}: {name} has shape {list(tensor.shape)}, not {list(parameter.shape)}")
+        parameter.data.copy_(tensor)
+
+
+def merge_lora(network: GroundedNetwork) -> None:
+    """Fold the adapters into the language model, which then runs at its base speed."""
+    for name, module in list(network.language.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            network.language.set_submodule(name, module.get_base_layer())
+    network.lora = None

@@ -1,0 +1,126 @@
+"""Conversations to token ids, and generated ids back to text."""
+
+import re
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from deixis.model.config import Style
+from deixis.model.conversation import Conversation, Mention
+from deixis.model.errors import DeixisError
+from deixis.model.image import Size
+from deixis.model.markup import LEARNED_TOKENS, NO_BOXES, PHRASE_END, PHRASE_START, REGION, SEG, write_coordinates
+from deixis.model.region import Region
+from deixis.model.template import ChatTemplate
+
+# Put inside a control token that a user typed, so that the tokenizer sees plain text.
+_BREAK = "\u200b"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One conversation, with its image expanded to one slot for each image token."""
+
+    ids: list[int]
+    is_answer: list[bool]
+    regions: list[Region]  # one for each <region>
+    mentions: list[Mention]  # one for each <seg>
+
+
+class Codec:
+    def __init__(self, processor: Any, image_text: str, image_tokens: int, style: Style, max_tokens: int) -> None:
+        """`image_text` is the processor's image token with whatever the backbone wraps around it."""
+        self.tokenizer = processor.tokenizer
+        self.tokenizer.add_tokens([*LEARNED_TOKENS, REGION, processor.image_token], special_tokens=True)
+        self.template = ChatTemplate.of(processor)
+        self.style, self.max_tokens, self.image_tokens = style, max_tokens, image_tokens
+        self._image_opening = self.template.image_opening.replace(processor.image_token, image_text)
+
+        to_id = self.tokenizer.convert_tokens_to_ids
+        self.phrase_start, self.phrase_end, self.seg = learned = to_id(list(LEARNED_TOKENS))
+        self.region, self.image, self.stop = to_id([REGION, processor.image_token, self.template.stop])
+        if learned != list(range(self.phrase_start, self.region)):
+            raise DeixisError(f"the backbone's tokenizer already uses one of {', '.join([*LEARNED_TOKENS, REGION])}")
+        added = self.tokenizer.added_tokens_decoder
+        self.control_ids = {index for index, token in added.items() if token.special}
+        controls = "|".join(re.escape(added[index].content) for index in sorted(self.control_ids))
+        self._control_start = re.compile(f"(?={controls})(.)")
+
+    def encode(self, conversation: Conversation, size: Size | None, *, finished: bool) -> Tokens:
+        """`size` is the image's, if there is one. Unless `finished`, the last answer is left open to be continued.
+
+        A finished conversation that is too long loses whole turns from its end.
+        """
+        text = self._image_opening if size else self.template.text_opening
+        answers, regions, mentions = [], [], []  # type: list[tuple[int, int]], list[Region], list[Mention]
+        for number, turn in enumerate(conversation):
+            text += self.template.before_question if number else ""
+            text = self._write(text, turn.question, size) + self.template.before_answer
+            # Tokenizers join a space to the word after it, so that space belongs to the answer.
+            start = len(text.rstrip(" "))
+            text = self._write(text, turn.answer, size)
+            text = text + self.template.stop if finished or number < len(conversation) - 1 else text.rstrip(" ")
+            answers.append((start, len(text)))
+            regions += [part for part in turn.question if isinstance(part, Region)]
+            mentions += [part for part in turn.answer if isinstance(part, Mention) and self.style == "seg"]
+
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        encoded = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True, verbose=False)
+        ids: list[int] = []
+        is_answer: list[bool] = []
+        turn_ends = [0] * len(answers)
+        number = 0
+        for token, (begin, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            number += number < len(answers) - 1 and begin >= answers[number][1]
+            repeats = self.image_tokens if token == self.image else 1
+            ids += [token] * repeats
+            is_answer += [end > answers[number][0]] * repeats
+            turn_ends[number] = len(ids)
+
+        keep = max((end for end in turn_ends if end <= self.max_tokens), default=0)
+        if not keep or (keep < len(ids) and not finished):
+            needed = turn_ends[0] if finished else len(ids)
+            raise DeixisError(f"the conversation needs {needed} tokens with its image; the limit is {self.max_tokens}")
+        ids = ids[:keep]
+        return Tokens(ids, is_answer[:keep], regions[: ids.count(self.region)], mentions[: ids.count(self.seg)])
+
+    def decode(self, ids: list[int]) -> str:
+        """Text without markup."""
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text.replace(_BREAK, "")
+
+    def phrase_ranges(self, ids: list[int]) -> list[tuple[int, int]]:
+        """For each closed phrase, the slice of `ids` between its two markers."""
+        starts = [index + 1 for index, token in enumerate(ids) if token == self.phrase_start]
+        ends = [index for index, token in enumerate(ids) if token == self.phrase_end]
+        return list(zip(starts, ends, strict=False))
+
+    def _write(self, text: str, parts: Any, size: Size | None) -> str:
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            if is_text:
+                text += self._as_text("".join(run))
+                continue
+            if size is None:
+                raise DeixisError("regions and grounded phrases need an image")
+            for part in run:
+                text = text + self._region(part, size) if isinstance(part, Region) else self._mention(text, part, size)
+        return text
+
+    def _region(self, region: Region, size: Size) -> str:
+        bounds = region.bounds(size)
+        coordinates = write_coordinates(bounds[:2] if region.kind == "point" else bounds, size)
+        return f"{self._as_text(region.name)} {coordinates}{REGION}"
+
+    def _mention(self, text: str, mention: Mention, size: Size) -> str:
+        # The space moves inside the marker, so the phrase has the tokens that it has in plain text.
+        before = text.rstrip(" ")
+        text = f"{before}{PHRASE_START}{text[len(before) :]}{self._as_text(mention.phrase)}{PHRASE_END}"
+        if self.style == "seg":
+            return text + SEG
+        if mention.targets is None:
+            return text
+        boxes = sorted(target.box for target in mention.targets)
+        return f"{text} {' '.join(write_coordinates(box, size) for box in boxes) or NO_BOXES}"
+
+    def _as_text(self, text: str) -> str:
+        return self._control_start.sub(rf"\1{_BREAK}", text)

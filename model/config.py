@@ -1,0 +1,76 @@
+"""What a model is made of. Stored with every checkpoint."""
+
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from deixis.model.errors import DeixisError
+
+Part = Literal["tower", "projector", "llm", "lora", "tokens", "head", "sampler", "prompt_path", "sam_decoder"]
+Attention = Literal["auto", "sdpa", "flex", "flash"]
+Precision = Literal["auto", "bf16", "fp32"]
+Style = Literal["seg", "text"]
+
+SOURCE_FIELDS = ("backbone", "tower", "second_encoder", "sam")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+
+
+class SamplerSettings(Settings):
+    width: PositiveInt = 128
+    points: PositiveInt = 512
+    centres: tuple[PositiveInt, PositiveInt] = (128, 32)
+    neighbours: PositiveInt = 24
+
+    @model_validator(mode="after")
+    def _shrinks(self) -> Self:
+        if not self.points >= self.centres[0] >= max(self.centres[1], self.neighbours):
+            raise ValueError("needs points >= centres[0] >= centres[1] and neighbours")
+        return self
+
+
+class HeadSettings(Settings):
+    width: PositiveInt = 128
+    image_blocks: PositiveInt = 2
+    phrase_blocks: PositiveInt = 3
+    threshold: float = Field(0.3, ge=0, le=1)
+    seg_prompt: bool = False  # give SAM's decoder the <seg> state beside the box
+
+
+class ModelConfig(Settings):
+    """Each source is a hub id, optionally with `@revision`, or a local path."""
+
+    backbone: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    tower: str | None = None  # when set, `backbone` is a plain LLM, and a fresh projector joins the two
+    second_encoder: str | None = "facebook/dinov2-small"
+    sam: str = "facebook/sam2.1-hiera-tiny"
+    style: Style = "seg"
+    max_tokens: PositiveInt = 2048  # one conversation, with its image
+    sampler: SamplerSettings = SamplerSettings()
+    head: HeadSettings = HeadSettings()
+
+    def sources(self) -> dict[str, str]:
+        return {name: source for name in SOURCE_FIELDS if (source := getattr(self, name))}
+
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def parse(kind: type[Parsed], content: Any, where: object) -> Parsed:
+    """Validate `content`, naming each wrong key by its dotted path."""
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors()[:5]:
+            key = ".".join(map(str, fault["loc"]))
+            cause = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
+            faults.append(f"{key}: {cause}" if key else cause)
+        raise DeixisError(f"{where}: {'; '.join(faults)}") from None

@@ -1,0 +1,66 @@
+"""Conversations as structure. Plain strings in them are only ever text, never markup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deixis.model.errors import DeixisError
+from deixis.model.image import Box
+from deixis.model.markup import REGION
+from deixis.model.region import Region
+
+GROUNDING_REQUEST = " (with grounding)"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One object that a phrase stands for."""
+
+    box: Box  # pixels
+    mask: np.ndarray | None = None  # bool [height, width]
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A grounded phrase of an answer. No targets means that the thing is absent, and None that the model must say."""
+
+    phrase: str
+    targets: Sequence[Target] | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    question: Sequence[str | Region]
+    answer: Sequence[str | Mention] = ()
+
+
+Conversation = Sequence[Turn]
+
+
+def locate_turn(phrase: str, targets: Sequence[Target] | None = None) -> Turn:
+    """The turn behind `ground`, in training and at inference alike."""
+    return Turn([f"Locate: {phrase}"], [Mention(phrase, targets)])
+
+
+def describe_turn(region: Region, answer: str = "") -> Turn:
+    """The turn behind `describe`, in training and at inference alike."""
+    return Turn(["What is in ", region, "?"], [answer] if answer else [])
+
+
+def fill_placeholders(texts: Sequence[str], regions: Sequence[Region]) -> list[list[str | Region]]:
+    """Put `regions` in the place of each `<region>` of `texts`. Without regions, that word is plain text."""
+    if not regions:
+        return [[text] for text in texts]
+    wanted = sum(text.count(REGION) for text in texts)
+    if wanted != len(regions):
+        raise DeixisError(f"the question has {wanted} {REGION} placeholders, but {len(regions)} regions were given")
+    remaining = iter(regions)
+    filled = []
+    for text in texts:
+        first, *rest = text.split(REGION)
+        parts: list[str | Region] = [first]
+        for piece in rest:
+            parts += [next(remaining), piece]
+        filled.append(parts)
+    return filled

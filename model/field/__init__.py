@@ -1,0 +1,1 @@
+"""The 3D language field: cameras, Gaussians, building and querying."""

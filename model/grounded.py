@@ -1,0 +1,246 @@
+"""The model as users call it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deixis.model.attention import check_backend, plan_attention
+from deixis.model.checkpoint import find_model, load_network, merge_lora
+from deixis.model.config import Attention, Part, Precision
+from deixis.model.conversation import (
+    GROUNDING_REQUEST,
+    Conversation,
+    Turn,
+    describe_turn,
+    fill_placeholders,
+    locate_turn,
+)
+from deixis.model.devices import choose_device, choose_dtype
+from deixis.model.drawing import draw_marks
+from deixis.model.encoded_image import EncodedImage
+from deixis.model.errors import DeixisError
+from deixis.model.generation import Answer, generate
+from deixis.model.image import Box, ImageLike, load_image
+from deixis.model.markup import read_boxes, read_marks
+from deixis.model.nets.sam import to_mask
+from deixis.model.network import GroundedNetwork
+from deixis.model.region import Region
+from deixis.model.results import Grounding, Instance, Reply
+from deixis.model.row import Group, Row, pack
+
+_BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
+_BOX_LIST_TOKENS = 512
+
+
+class GroundedModel:
+    """An image is a path, a PIL image or an array. Coordinates are pixels of the image as displayed."""
+
+    def __init__(self, network: GroundedNetwork, attention: Attention = "auto") -> None:
+        self.network, self.attention = network, attention
+        self._latest: EncodedImage | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        device: str | None = None,
+        precision: Precision = "auto",
+        attention: Attention = "auto",
+    ) -> "GroundedModel":
+        """Load a release from a folder or a hub id."""
+        if source is None:
+            raise DeixisError(
+                "name a checkpoint: this version ships none. `deixis quickstart` trains one into out/quickstart/release"
+            )
+        place = choose_device(device)
+        encoder_dtype = choose_dtype(precision, place)
+        # On a CPU the encoders are the cost; fp32 for the rest keeps an answer independent of its batch.
+        dtype = torch.float32 if precision == "auto" and place.type == "cpu" else encoder_dtype
+        check_backend(attention, place, dtype)
+        network = load_network(find_model(source), dtype)
+        merge_lora(network)
+        network.place(place, dtype, encoder_dtype)
+        return cls(network, attention)
+
+    @torch.no_grad()
+    def chat(
+        self,
+        image: ImageLike | None,
+        question: str,
+        regions: Sequence[Region] = (),
+        grounded: bool = False,
+        *,
+        marks: Sequence[Region] = (),
+        history: Sequence[tuple[str, str]] = (),
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+    ) -> Reply:
+        """Answer a question.
+
+        `regions` fill the `<region>` placeholders of `history`'s questions and then of `question`, in order. With
+        `grounded`, the answer outlines what it names. `marks` are numbered on the image from 1: the question may
+        cite "mark 2", and each mark that the answer cites becomes a grounding.
+        """
+        if temperature < 0 or max_new_tokens < 1:
+            raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
+        if image is None and (regions or marks or grounded):
+            raise DeixisError("regions, marks and grounded answers need an image")
+        if grounded:
+            self._require_grounding()
+        seen = shown = None if image is None else self.encode(image)
+        if seen and marks:
+            shown = EncodedImage(self.network, draw_marks(seen.image, _regions(marks)))
+        asked = [*(earlier for earlier, _ in history), question + GROUNDING_REQUEST * grounded]
+        answers = [*([earlier] for _, earlier in history), []]
+        turns = [Turn(*pair) for pair in zip(fill_placeholders(asked, _regions(regions)), answers, strict=True)]
+        (answer,) = self._generate(shown, [turns], max_new_tokens, grounded, temperature)
+        if seen is None or shown is None:
+            return Reply(self.network.codec.decode(answer.ids).strip(), [])
+        reply = self._read_reply(shown, answer)
+        for index, (start, end) in read_marks(reply.text, len(marks)):
+            instance = self._marked_instance(seen, marks[index], answer.confidence)
+            reply.groundings.append(Grounding(reply.text[start:end], (start, end), [instance]))
+        return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span))
+
+    @torch.no_grad()
+    def ground(self, image: ImageLike, phrases: str | Sequence[str], threshold: float | None = None) -> list[Grounding]:
+        """One grounding for each phrase. Instances that score under `threshold` are left out."""
+        self._require_grounding()
+        phrases = [phrases] if isinstance(phrases, str) else list(phrases)
+        if not all(isinstance(phrase, str) and phrase.strip() for phrase in phrases):
+            raise DeixisError("each phrase is a string that is not empty")
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise DeixisError(f"threshold is from 0 to 1, not {threshold}")
+        seen, network = self.encode(image), self.network
+        conversations = [[locate_turn(phrase.strip())] for phrase in phrases]
+        found = []
+        if network.config.style == "text":
+            for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
+                boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
+                found.append(self._outline(seen, boxes, answer.confidence) if answer.confidence >= (threshold or 0) else [])
+        else:
+            # The answer's form is known, so it is read in one pass instead of being generated.
+            for row, embeddings in self._rows(seen, conversations):
+                layout = row.layout.to(network.device)
+                states = network.states(embeddings, layout, plan_attention(layout, self.attention, network.dtype))
+                found += self._detect(seen, states[row.seg_slots], row.phrases, threshold)
+        return [Grounding(phrase, (0, len(phrase)), one) for phrase, one in zip(phrases, found, strict=True)]
+
+    @torch.no_grad()
+    def describe(self, image: ImageLike, regions: Sequence[Region], max_new_tokens: int = 24) -> list[str]:
+        """A short caption for each region."""
+        conversations = [[describe_turn(region)] for region in _regions(regions)]
+        answers = self._generate(self.encode(image), conversations, max_new_tokens)
+        return [self.network.codec.decode(answer.ids).strip() for answer in answers]
+
+    def encode(self, image: ImageLike) -> EncodedImage:
+        """The image with its encodings, which are kept until another image comes."""
+        picture, latest = load_image(image), self._latest
+        if latest is None or latest.size != picture.size or latest.image.tobytes() != picture.tobytes():
+            latest = self._latest = EncodedImage(self.network, picture)
+        return latest
+
+    def require(self, part: Part, purpose: str) -> None:
+        if part not in self.network.trained:
+            raise DeixisError(f"this checkpoint cannot {purpose}: no stage has trained its {part}")
+
+    def _require_grounding(self) -> None:
+        self.require("head" if self.network.config.style == "seg" else "tokens", "ground phrases")
+
+    def _rows(self, seen: EncodedImage | None, conversations: Sequence[Conversation]) -> Iterator[tuple[Row, Tensor]]:
+        codec, size = self.network.codec, seen.size if seen else None
+        encoded = [codec.encode(conversation, size, finished=False) for conversation in conversations]
+        for start in range(0, len(encoded), _BRANCHES_PER_PASS):
+            group = Group.of(size, encoded[start : start + _BRANCHES_PER_PASS], codec)
+            row = pack([group], codec, self.network.config.sampler)
+            if row.regions:
+                self.require("sampler", "read regions")
+            snaps = any(region.snap for region in row.regions)
+            features = seen.features(dense=bool(row.regions), sam=snaps) if seen else None
+            yield row, self.network.embed(row, features, with_regions=bool(row.regions))
+
+    def _generate(
+        self,
+        seen: EncodedImage | None,
+        conversations: Sequence[Conversation],
+        max_new_tokens: int,
+        grounded: bool = False,
+        temperature: float = 0.0,
+    ) -> list[Answer]:
+        answers = []
+        for row, embeddings in self._rows(seen, conversations):
+            answers += generate(
+                self.network,
+                row,
+                embeddings,
+                attention=self.attention,
+                max_new_tokens=max_new_tokens,
+                grounded=grounded,
+                temperature=temperature,
+            )
+        return answers
+
+    def _read_reply(self, seen: EncodedImage, answer: Answer) -> Reply:
+        codec = self.network.codec
+        ranges = codec.phrase_ranges(answer.ids)
+        # The text alternates: before a phrase, the phrase, between phrases, the next phrase...
+        whole = codec.decode(answer.ids)
+        cuts = [0, *(len(codec.decode(answer.ids[:index])) for pair in ranges for index in pair), len(whole)]
+        pieces = [whole[start:end] for start, end in pairwise(cuts)]
+        found = []
+        if codec.style == "text":
+            for index in range(2, len(pieces), 2):
+                boxes, pieces[index] = read_boxes(pieces[index], seen.size)
+                found.append(self._outline(seen, boxes, answer.confidence))
+        elif ranges:
+            phrases = [answer.ids[start:end] for start, end in ranges]
+            found = self._detect(seen, torch.stack(answer.seg_states), phrases, None)
+
+        text = "".join(pieces)
+        margin = len(text) - len(text.lstrip())
+        groundings = []
+        for index, instances in zip(range(1, len(pieces), 2), found, strict=True):
+            if phrase := pieces[index].strip():
+                start = len("".join(pieces[:index])) + pieces[index].index(phrase) - margin
+                groundings.append(Grounding(phrase, (start, start + len(phrase)), instances))
+        return Reply(text.strip(), groundings)
+
+    def _detect(
+        self, seen: EncodedImage, states: Tensor, phrases: list[list[int]], threshold: float | None
+    ) -> list[list[Instance]]:
+        images = torch.zeros(len(phrases), dtype=torch.long)
+        proposals = self.network.propose(seen.features(dense=True), images, states, phrases)
+        found = []
+        for index in range(len(phrases)):
+            boxes, scores = proposals.select(index, self.network.config.head.threshold if threshold is None else threshold)
+            prompt = None if proposals.prompts is None else proposals.prompts[index]
+            found.append(self._outline(seen, (boxes.cpu() * torch.tensor(seen.size * 2)).tolist(), scores.tolist(), prompt))
+        return found
+
+    def _outline(
+        self, seen: EncodedImage, boxes: list[Box], scores: float | list[float], prompt: Tensor | None = None
+    ) -> list[Instance]:
+        if not boxes:
+            return []
+        corners = torch.tensor(boxes).view(-1, 2, 2) / torch.tensor(seen.size)
+        logits, _ = self.network.sam.segment(seen.sam, seen.size, corners, prompt)
+        return [
+            Instance((x1, y1, x2, y2), to_mask(one[0], seen.size), float(score))
+            for (x1, y1, x2, y2), one, score in zip(boxes, logits, np.broadcast_to(scores, len(boxes)), strict=True)
+        ]
+
+    def _marked_instance(self, seen: EncodedImage, mark: Region, score: float) -> Instance:
+        mask = mark.data if mark.kind == "mask" else to_mask(self.network.sam.outline(seen.sam, seen.size, mark), seen.size)
+        outlined = Region.mask(mask) if mask.any() and mark.kind != "box" else mark
+        return Instance(outlined.bounds(seen.size), mask, score)
+
+
+def _regions(regions: Sequence[Region]) -> list[Region]:
+    if isinstance(regions, Region) or not all(isinstance(region, Region) for region in regions):
+        raise DeixisError("regions are a list made with Region.point, Region.box, Region.scribble or Region.mask")
+    return list(regions)

@@ -1,0 +1,72 @@
+"""Base models: pinned on the hub, or in a local folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+from deixis.model.errors import DeixisError
+
+
+def is_local(source: str) -> bool:
+    """Whether a pinned source is a path. No hub id starts like one."""
+    return source.startswith(".") or Path(source).is_absolute()
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    name, _, revision = (source, "", "") if is_local(source) else source.partition("@")
+    return name, revision or None
+
+
+def pin(source: str) -> str:
+    """An absolute path, or a hub id with the commit that it stands for today."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return str(path.resolve())
+    with fetching(source):
+        name, revision = split_revision(source)
+        return f"{name}@{Path(hf_hub_download(name, 'config.json', revision=revision)).parent.name}"
+
+
+def load(kind: Any, source: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, never running code that comes with the files."""
+    name, revision = split_revision(source)
+    with fetching(source):
+        return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+
+
+def load_model(kind: Any, source: str, dtype: torch.dtype, **options: Any) -> Any:
+    model, report = load(kind, source, dtype=dtype, output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise DeixisError(f"{source}: tensors are missing, among them {sorted(report['missing_keys'])[0]}")
+    return model
+
+
+@contextmanager
+def fetching(source: str) -> Iterator[None]:
+    """Name the model when it cannot be had, and hold back transformers' notes on loading it."""
+    if is_local(source) and not Path(source).exists():
+        raise DeixisError(f"{source}: no such file or folder")
+    with quiet_transformers():
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DeixisError(f"cannot load the model {source!r} from a folder or the hub: {cause}") from None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -1,0 +1,62 @@
+"""Any image a user passes, as upright 8-bit RGB."""
+
+import os
+
+import numpy as np
+import xxhash
+from PIL import Image, ImageOps
+
+from deixis.model.errors import DeixisError
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+Size = tuple[int, int]  # width, height
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+
+MAX_PIXELS = 80_000_000
+
+
+def load_image(source: ImageLike) -> Image.Image:
+    """The image as displayed: EXIF rotation applied, and transparency laid over white."""
+    if isinstance(source, np.ndarray):
+        return _displayed(_from_array(source))
+    if isinstance(source, Image.Image):
+        return _displayed(source)
+    if not isinstance(source, str | os.PathLike):
+        raise DeixisError(f"an image is a path, a PIL image or a NumPy array, not {type(source).__name__}")
+    try:
+        with Image.open(source) as image:
+            return _displayed(image)
+    except (OSError, Image.DecompressionBombError, DeixisError) as error:
+        raise DeixisError(f"{source}: cannot read the image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def hash_image(image: Image.Image) -> str:
+    return f"{xxhash.xxh3_128_hexdigest(image.tobytes())}-{image.width}"
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise DeixisError(f"an image array has shape (height, width) or (height, width, 3 or 4), not {array.shape}")
+    if array.dtype == np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    elif array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
+        array = np.rint(array * 255.0).astype(np.uint8)
+    elif array.dtype != np.uint8:
+        raise DeixisError(f"an image array holds uint8, uint16 or floats from 0 to 1, not these {array.dtype} values")
+    return Image.fromarray(array)
+
+
+def _displayed(image: Image.Image) -> Image.Image:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise DeixisError(f"an image has 1 to {MAX_PIXELS:,} pixels, not {image.width} x {image.height}")
+    image = ImageOps.exif_transpose(image)
+    # Pillow's own conversion would clip these modes to white or black.
+    if image.mode.startswith("I"):
+        image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
+    elif image.mode == "F":
+        image = _from_array(np.asarray(image))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

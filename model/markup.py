@@ -1,0 +1,43 @@
+"""The grounding tokens, and coordinates and marks written as text."""
+
+import re
+from collections.abc import Sequence
+
+from deixis.model.image import Box, Size
+
+PHRASE_START, PHRASE_END, SEG = LEARNED_TOKENS = ("<g_s>", "<g_e>", "<seg>")
+REGION = "<region>"
+NO_BOXES = "[]"
+
+_BINS = 1000
+_BOX = re.compile(r"\s*\[\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*\]")
+_BOX_RUN = re.compile(rf"(?:{_BOX.pattern})+|\s*{re.escape(NO_BOXES)}")
+_MARK = re.compile(r"\bmark (\d{1,4})\b", re.IGNORECASE)
+
+
+def write_coordinates(pixels: Sequence[float], size: Size) -> str:
+    """x, y or x1, y1, x2, y2 as thousandths of the image's sides, Ferret's way."""
+    bins = (min(max(int(_BINS * value / size[index % 2]), 0), _BINS - 1) for index, value in enumerate(pixels))
+    return f"[{', '.join(map(str, bins))}]"
+
+
+def read_boxes(text: str, size: Size) -> tuple[list[Box], str]:
+    """The boxes that `text` starts with, in pixels, and the text after them. Boxes without area are left out."""
+    run = _BOX_RUN.match(text)
+    if not run:
+        return [], text
+    boxes = []
+    for bins in _BOX.findall(run.group()):
+        x1, y1, x2, y2 = ((min(int(value), _BINS - 1) + 0.5) / _BINS * size[i % 2] for i, value in enumerate(bins))
+        if x1 < x2 and y1 < y2:
+            boxes.append((x1, y1, x2, y2))
+    return boxes, text[run.end() :]
+
+
+def write_mark(index: int) -> str:
+    return f"mark {index + 1}"
+
+
+def read_marks(text: str, count: int) -> list[tuple[int, tuple[int, int]]]:
+    """The index and span of each of `count` marks that `text` cites."""
+    return [(int(cited[1]) - 1, cited.span()) for cited in _MARK.finditer(text) if 1 <= int(cited[1]) <= count]

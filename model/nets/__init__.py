@@ -1,0 +1,1 @@
+"""The networks: backbone, encoders, sampler, grounding head and SAM."""

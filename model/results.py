@@ -1,0 +1,38 @@
+"""What the model gives back. Coordinates are pixels of the displayed image."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from deixis.model.image import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    box: Box
+    mask: np.ndarray = field(repr=False)  # bool [height, width]
+    score: float
+
+    def summary(self) -> dict[str, Any]:
+        box = [round(value, 1) for value in self.box]
+        return {"box": box, "score": round(self.score, 4), "area": int(self.mask.sum())}
+
+
+@dataclass(frozen=True)
+class Grounding:
+    phrase: str
+    span: tuple[int, int]  # the phrase is text[start:end] of its reply
+    instances: list[Instance]  # best first; empty when the thing is absent
+
+    def summary(self) -> dict[str, Any]:
+        return {"phrase": self.phrase, "span": self.span, "instances": [one.summary() for one in self.instances]}
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # without markup
+    groundings: list[Grounding]
+
+    def summary(self) -> dict[str, Any]:
+        return {"text": self.text, "groundings": [grounding.summary() for grounding in self.groundings]}

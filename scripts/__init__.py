@@ -1,0 +1,1 @@
+"""The command line, the quick start and speed benchmarks."""

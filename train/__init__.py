@@ -1,0 +1,1 @@
+"""The training engine, its recipes and its entry files."""
