@@ -17,6 +17,7 @@ from deixis.model.tensors import TensorReader
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+HISTORY = "training.json"
 WEIGHTS = "weights"
 
 

@@ -39,4 +39,6 @@ def exit_on_mistake() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_OF_MODULE:
             raise
-        sys.exit(f'error: {error.name} is missing; in the checkout, run pip install ".[{_EXTRA_OF_MODULE[error.name]}]"')
+        sys.exit(
+            f'error: {error.name} is missing; in the checkout, run pip install ".[{_EXTRA_OF_MODULE[error.name]}]"'
+        )

@@ -122,7 +122,9 @@ class GroundedModel:
         if network.config.style == "text":
             for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
                 boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
-                found.append(self._outline(seen, boxes, answer.confidence) if answer.confidence >= (threshold or 0) else [])
+                found.append(
+                    self._outline(seen, boxes, answer.confidence) if answer.confidence >= (threshold or 0) else []
+                )
         else:
             # The answer's form is known, so it is read in one pass instead of being generated.
             for row, embeddings in self._rows(seen, conversations):
@@ -145,12 +147,20 @@ class GroundedModel:
             latest = self._latest = EncodedImage(self.network, picture)
         return latest
 
+    @property
+    def can_ground(self) -> bool:
+        return self._grounding_part in self.network.trained
+
     def require(self, part: Part, purpose: str) -> None:
         if part not in self.network.trained:
             raise DeixisError(f"this checkpoint cannot {purpose}: no stage has trained its {part}")
 
     def _require_grounding(self) -> None:
-        self.require("head" if self.network.config.style == "seg" else "tokens", "ground phrases")
+        self.require(self._grounding_part, "ground phrases")
+
+    @property
+    def _grounding_part(self) -> Part:
+        return "head" if self.network.config.style == "seg" else "tokens"
 
     def _rows(self, seen: EncodedImage | None, conversations: Sequence[Conversation]) -> Iterator[tuple[Row, Tensor]]:
         codec, size = self.network.codec, seen.size if seen else None
@@ -217,9 +227,13 @@ class GroundedModel:
         proposals = self.network.propose(seen.features(dense=True), images, states, phrases)
         found = []
         for index in range(len(phrases)):
-            boxes, scores = proposals.select(index, self.network.config.head.threshold if threshold is None else threshold)
+            boxes, scores = proposals.select(
+                index, self.network.config.head.threshold if threshold is None else threshold
+            )
             prompt = None if proposals.prompts is None else proposals.prompts[index]
-            found.append(self._outline(seen, (boxes.cpu() * torch.tensor(seen.size * 2)).tolist(), scores.tolist(), prompt))
+            found.append(
+                self._outline(seen, (boxes.cpu() * torch.tensor(seen.size * 2)).tolist(), scores.tolist(), prompt)
+            )
         return found
 
     def _outline(
@@ -235,7 +249,11 @@ class GroundedModel:
         ]
 
     def _marked_instance(self, seen: EncodedImage, mark: Region, score: float) -> Instance:
-        mask = mark.data if mark.kind == "mask" else to_mask(self.network.sam.outline(seen.sam, seen.size, mark), seen.size)
+        mask = (
+            mark.data
+            if mark.kind == "mask"
+            else to_mask(self.network.sam.outline(seen.sam, seen.size, mark), seen.size)
+        )
         outlined = Region.mask(mask) if mask.any() and mark.kind != "box" else mark
         return Instance(outlined.bounds(seen.size), mask, score)
 

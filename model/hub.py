@@ -1,5 +1,6 @@
 """Base models: pinned on the hub, or in a local folder."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,18 @@ def pin(source: str) -> str:
     with fetching(source):
         name, revision = split_revision(source)
         return f"{name}@{Path(hf_hub_download(name, 'config.json', revision=revision)).parent.name}"
+
+
+def bundle(source: str, destination: Path) -> str:
+    """Copy a local base model to `destination` and give its new path. A hub model stays where it is."""
+    if not is_local(source):
+        return source
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if Path(source).is_dir():
+        shutil.copytree(source, destination, ignore=shutil.ignore_patterns(".*"))
+    else:
+        shutil.copyfile(source, destination)
+    return str(destination)
 
 
 def load(kind: Any, source: str, **options: Any) -> Any:

@@ -54,7 +54,9 @@ class GroundedNetwork(nn.Module):
             backbone.processor, backbone.image_text, backbone.image_tokens, config.style, min(filter(None, limits))
         )
         dense_width = self.tower.width + (self.second.width if self.second else 0)
-        self.tokens = NewTokens(self.codec.phrase_start, self.language.get_input_embeddings().weight, self.output.weight)
+        self.tokens = NewTokens(
+            self.codec.phrase_start, self.language.get_input_embeddings().weight, self.output.weight
+        )
         self.sampler = RegionSampler(dense_width, text.hidden_size, config.sampler)
         self.prompt_path = nn.Linear(self.sam.width, text.hidden_size, bias=False)
         nn.init.zeros_(self.prompt_path.weight)
@@ -92,14 +94,24 @@ class GroundedNetwork(nn.Module):
         from peft import LoraConfig, inject_adapter_in_model
 
         linear = [name for name, module in self.language.named_modules() if isinstance(module, nn.Linear)]
-        inject_adapter_in_model(LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=linear), self.language)
+        inject_adapter_in_model(
+            LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=linear), self.language
+        )
         for parameter in self.parameters_of("lora").values():
             parameter.data = parameter.data.float()
         self.lora = settings
         self.requires_grad_(False).eval()
 
     def place(self, device: torch.device, dtype: torch.dtype, encoder_dtype: torch.dtype) -> None:
-        for module in (self.projector, self.language, self.output, self.tokens, self.sampler, self.prompt_path, self.head):
+        for module in (
+            self.projector,
+            self.language,
+            self.output,
+            self.tokens,
+            self.sampler,
+            self.prompt_path,
+            self.head,
+        ):
             cast_weights(module, dtype)
         for module in (*self.encoders.values(), self.sam.decoder):
             cast_weights(module, encoder_dtype)

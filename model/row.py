@@ -83,7 +83,8 @@ def pack(groups: Sequence[Group], codec: Codec, sampler: SamplerSettings) -> Row
     layout = Layout.of([(g.shared, [len(one.ids) - g.shared for one in g.conversations]) for g in groups])
     image_of_token = torch.tensor(image_of_group)[layout.group]
     answer_slots, image_slots, region_slots, seg_slots = (
-        found.nonzero()[:, 0] for found in (torch.tensor(is_answer), ids == codec.image, ids == codec.region, ids == codec.seg)
+        found.nonzero()[:, 0]
+        for found in (torch.tensor(is_answer), ids == codec.image, ids == codec.region, ids == codec.seg)
     )
     conversations = [one for group in groups for one in group.conversations]
     regions = [region for one in conversations for region in one.regions]

@@ -44,7 +44,9 @@ class ChatTemplate:
         controls = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
         closing = re.match(rf"\s*({'|'.join(map(re.escape, controls))})", after_answer)
         # LLaVA's template closes an answer with a space, from which a model could never learn to stop.
-        stop, rest = (closing[1], after_answer[closing.end() :]) if closing else (tokenizer.eos_token, after_answer.lstrip())
+        stop, rest = (
+            (closing[1], after_answer[closing.end() :]) if closing else (tokenizer.eos_token, after_answer.lstrip())
+        )
         return cls(image_opening, _fixed_text(processor, [])[0], before_answer, stop, rest)
 
 

@@ -18,7 +18,6 @@ _DUPLICATE_IOU = 0.5
 class Proposals:
     logits: Tensor  # [phrases, cells], fp32
     boxes: Tensor  # [phrases, cells, 4], fp32 x1, y1, x2, y2 in the unit frame
-    cells: Tensor  # [cells, 2], their centres
     prompts: Tensor | None  # [phrases, SAM's width], a further prompt for its decoder
 
     def select(self, phrase: int, threshold: float) -> tuple[Tensor, Tensor]:
@@ -82,4 +81,4 @@ class GroundingHead(nn.Module):
         centre_and_size = torch.cat([cells + 0.1 * raw[..., 1:3], (raw[..., 3:] - 1.5).sigmoid()], -1)
         logits = raw[..., 0] + match.flatten(1).float() + _PRIOR_LOGIT
         prompts = self.prompt(states) if self.prompt else None
-        return Proposals(logits, box_convert(centre_and_size, "cxcywh", "xyxy"), cells, prompts)
+        return Proposals(logits, box_convert(centre_and_size, "cxcywh", "xyxy"), prompts)

@@ -39,6 +39,7 @@ class SamEncoder(nn.Module):
             self.narrow = nn.ModuleList([model.mask_decoder.conv_s0, model.mask_decoder.conv_s1])
             del model.mask_decoder.conv_s0, model.mask_decoder.conv_s1
             self.no_memory = model.no_memory_embedding
+        self.values = sum(math.prod(shape) for shape in self.shapes)
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.model(like_weights(pixels, self))

@@ -1,0 +1,76 @@
+"""Outputs of frozen encoders on disk, keyed by their weights, their preprocessing and the image's pixels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from PIL import Image
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from deixis.model.files import atomic
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    """One image for one encoder: its features if they were cached, and otherwise its pixels."""
+
+    pixels: Tensor | None = None
+    features: Tensor | None = None
+    path: Path | None = None  # where the features belong once computed
+
+
+@dataclass(frozen=True)
+class EncoderFeed:
+    """The data loader's side of an encoder. It holds no weights, so worker processes can have it."""
+
+    prepare: Callable[[Image.Image], Tensor]
+    folder: Path | None  # None when the encoder trains or the cache is off
+
+    @classmethod
+    def of(cls, encoder: Any, cache: Path | None) -> "EncoderFeed":
+        if cache is None:
+            return cls(encoder.prepare, None)
+        # What preprocessing makes of a fixed picture stands for the preprocessing.
+        probe = encoder.prepare(Image.radial_gradient("L").crop((0, 0, 200, 120)).convert("RGB"))
+        digest = xxhash.xxh3_64(repr(getattr(encoder, "layers", None)).encode())
+        for tensor in (probe, *encoder.state_dict().values()):
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return cls(encoder.prepare, cache / digest.hexdigest())
+
+    def load(self, image: Image.Image, key: str | None) -> EncoderInput:
+        """`key` is the image's hash, or None for a picture that will not come again."""
+        path = self.folder / f"{key}.safetensors" if self.folder and key else None
+        if path and path.exists():
+            try:
+                return EncoderInput(features=load_file(path)["features"])
+            except SafetensorError:  # cut short by a power loss: compute it again
+                path.unlink(missing_ok=True)
+        return EncoderInput(self.prepare(image), path=path)
+
+
+class FeatureCache:
+    """Runs encoders for what was not cached, and stores the results until its budget is spent."""
+
+    def __init__(self, folder: Path, budget_bytes: float, writers: int) -> None:
+        used = sum(path.stat().st_size for path in folder.glob("*/[!.]*.safetensors"))
+        self._room = (budget_bytes - used) / writers
+
+    def encode(self, encoder: Any, inputs: Sequence[EncoderInput], device: torch.device) -> Tensor:
+        """[inputs, ...] on `device`."""
+        pixels = [one.pixels.to(device, non_blocking=True) for one in inputs if one.pixels is not None]
+        trains = any(parameter.requires_grad for parameter in encoder.parameters())
+        # On a CPU batching gains nothing, and would make the rounding depend on what was cached.
+        chunk = 1 if device.type == "cpu" and not trains else max(1, len(pixels))
+        computed = (row for at in range(0, len(pixels), chunk) for row in encoder(torch.stack(pixels[at : at + chunk])))
+        results = [next(computed) if one.features is None else one.features.to(device) for one in inputs]
+        for one, features in zip(inputs, results, strict=True):
+            if one.path and features.nbytes <= self._room and not one.path.exists():
+                self._room -= features.nbytes
+                with atomic(one.path) as draft:
+                    save_file({"features": features.cpu().contiguous()}, draft)
+        return torch.stack(results)

@@ -1,0 +1,127 @@
+"""One rank's share of each step, as packed rows ready for the network."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import datasets
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from deixis.data.corpus import Corpus
+from deixis.data.feature_cache import EncoderFeed, EncoderInput
+from deixis.data.records import Record
+from deixis.data.schedule import Schedule, Visit
+from deixis.data.tasks import SampleMaker, Task
+from deixis.model.codec import Codec, Tokens
+from deixis.model.config import SamplerSettings
+from deixis.model.drawing import draw_marks
+from deixis.model.errors import DeixisError, blame
+from deixis.model.image import hash_image, load_image
+from deixis.model.row import Group, Row, pack
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass."""
+
+    row: Row
+    inputs: dict[str, dict[int, EncoderInput]]  # by encoder, then by image; only where that encoder is needed
+    origins: list[str]
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    group: Group
+    inputs: dict[str, EncoderInput]
+    origin: str
+
+
+def open_record_image(record: Record) -> Image.Image | None:
+    if record["image"] is None:
+        return None
+    image = load_image(record["image"])
+    if record["size"] and list(image.size) != record["size"]:
+        raise DeixisError(
+            f"the labels are for a width and height of {record['size']}, but {record['image']} is {list(image.size)} "
+            "as displayed, after any EXIF rotation"
+        )
+    return image
+
+
+@dataclass(frozen=True)
+class StepLoader(Dataset[list[Batch] | DeixisError]):
+    corpus: Corpus
+    records: datasets.Dataset  # one of its two tables
+    schedule: Schedule
+    quotas: Mapping[Task, int]
+    masks_per_image: int
+    snaps: bool
+    codec: Codec
+    sampler: SamplerSettings
+    feeds: Mapping[str, EncoderFeed]  # the encoders that this stage uses
+    row_tokens: int
+    rank: int = 0
+    ranks: int = 1
+
+    def steps(self, start: int, workers: int) -> Iterator[list[Batch]]:
+        for batches in DataLoader(
+            self, None, sampler=range(start, self.schedule.steps), num_workers=workers, collate_fn=_unchanged
+        ):
+            if isinstance(batches, DeixisError):
+                raise batches
+            yield batches
+
+    def __getitem__(self, step: int) -> list[Batch] | DeixisError:
+        try:
+            loaded = [one for visit in self.schedule.share(step, self.rank, self.ranks) for one in self._load(visit)]
+        except DeixisError as error:
+            return error  # raised in a worker, it would reach the user wrapped in a traceback
+        rows: list[list[_Loaded]] = []
+        for one in sorted(loaded, key=lambda one: -len(one.group)):
+            fitting = (row for row in rows if sum(len(other.group) for other in (*row, one)) <= self.row_tokens)
+            if (row := next(fitting, None)) is None:
+                rows.append([one])
+            else:
+                row.append(one)
+        return [self._batch(row) for row in rows]
+
+    def empty_batch(self) -> Batch:
+        """For a rank that has fewer rows than the others: it adds nothing to the loss."""
+        return self._batch([_Loaded(Group(None, [Tokens([self.codec.stop], [False], [], [])], 0), {}, "")])
+
+    def _load(self, visit: Visit) -> Iterator[_Loaded]:
+        record: Record = self.records[visit.record]
+        with blame(record["origin"]):
+            image = open_record_image(record)
+            seed = self.schedule.seed, visit.record
+            maker = SampleMaker(
+                record, self.corpus.vocabulary(record), seed, visit.epoch, self.masks_per_image, self.snaps
+            )
+            samples = maker.make(self.quotas)[visit.start : visit.stop]
+            size = image.size if image else None
+            for marked in (False, True):
+                some = [sample for sample in samples if bool(sample.marks) == marked]
+                if some:
+                    tokens = [self.codec.encode(sample.conversation, size, finished=True) for sample in some]
+                    picture = draw_marks(image, some[0].marks) if image and marked else image
+                    inputs = self._inputs(picture, tokens, recurs=not marked) if picture else {}
+                    yield _Loaded(Group.of(size, tokens, self.codec), inputs, record["origin"])
+
+    def _inputs(self, image: Image.Image, tokens: list[Tokens], recurs: bool) -> dict[str, EncoderInput]:
+        regions = [region for one in tokens for region in one.regions]
+        mentions = [mention for one in tokens for mention in one.mentions]
+        has_masks = any(target.mask is not None for mention in mentions for target in mention.targets or ())
+        needed = {"tower": True, "second": regions or mentions, "sam": has_masks or any(r.snap for r in regions)}
+        key = hash_image(image) if recurs else None
+        return {name: feed.load(image, key) for name, feed in self.feeds.items() if needed[name]}
+
+    def _batch(self, loaded: list[_Loaded]) -> Batch:
+        images = [one.inputs for one in loaded if one.group.size]
+        inputs = {name: {i: image[name] for i, image in enumerate(images) if name in image} for name in self.feeds}
+        return Batch(
+            pack([one.group for one in loaded], self.codec, self.sampler), inputs, [one.origin for one in loaded]
+        )
+
+
+def _unchanged(batches: object) -> object:
+    return batches

@@ -1,0 +1,67 @@
+"""A camera in OpenCV's frame: x right, y down, z forward. The top left pixel's centre is (0.5, 0.5)."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    world_to_camera: np.ndarray  # [4, 4]
+    distortion: tuple[float, ...] = (0, 0, 0, 0, 0)  # k1, k2, p1, p2, k3
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Camera":
+        return cls(**content | {"world_to_camera": np.array(content["world_to_camera"])})
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"world_to_camera": self.world_to_camera.tolist()}
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def reduced(self, longest_side: int) -> "Camera":
+        """The same view with fewer pixels."""
+        width, height = (max(1, round(side * min(1, longest_side / max(self.size)))) for side in self.size)
+        x, y = width / self.width, height / self.height
+        return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
+
+    def to_camera(self, points: Tensor) -> Tensor:
+        """World points [n, 3] in this camera's frame."""
+        matrix = points.new_tensor(self.world_to_camera)
+        return points @ matrix[:3, :3].T + matrix[:3, 3]
+
+    def project(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """World points [n, 3] to pixels [n, 2] as x, y, and depths [n] along z."""
+        local = self.to_camera(points)
+        plane = local[:, :2] / local[:, 2:].clamp_min(1e-9)
+        # Far outside the picture the lens polynomial would fold points back in.
+        limit = 1.5 * max(self.width / self.fx, self.height / self.fy) / 2
+        plane = plane + self._lens_shift(plane.clamp(-limit, limit))
+        return plane * plane.new_tensor([self.fx, self.fy]) + plane.new_tensor([self.cx, self.cy]), local[:, 2]
+
+    def unproject(self, pixels: Tensor, depths: Tensor) -> Tensor:
+        """The inverse of `project`."""
+        plane = seen = (pixels - pixels.new_tensor([self.cx, self.cy])) / pixels.new_tensor([self.fx, self.fy])
+        for _ in range(10 if any(self.distortion) else 0):
+            plane = seen - self._lens_shift(plane)
+        matrix = pixels.new_tensor(np.linalg.inv(self.world_to_camera))
+        return torch.cat([plane * depths[:, None], depths[:, None]], 1) @ matrix[:3, :3].T + matrix[:3, 3]
+
+    def _lens_shift(self, plane: Tensor) -> Tensor:
+        k1, k2, p1, p2, k3 = self.distortion
+        x, y = plane.unbind(1)
+        r2 = x * x + y * y
+        radial = r2 * (k1 + r2 * (k2 + r2 * k3))
+        shift_x = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
+        return torch.stack([shift_x, y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)], 1)

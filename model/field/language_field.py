@@ -1,0 +1,140 @@
+"""A scene that answers text: Gaussians hold weights over a table of captioned regions."""
+
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from deixis.model import hub
+from deixis.model.config import Settings, parse
+from deixis.model.errors import DeixisError
+from deixis.model.field.camera import Camera
+from deixis.model.field.embedder import TextEmbedder
+from deixis.model.field.gaussians import RENDER_SIDE, Blend, Gaussians
+from deixis.model.files import atomic_folder, read_versioned_json, write_json
+from deixis.model.tensors import TensorReader, write_tensors
+
+FORMAT_VERSION = 1
+# A region matches when the query is closer to it than all of these are, as in LERF.
+_CANONICAL = ("object", "things", "stuff", "texture")
+_SHARPNESS = 10
+_RUNNER_UP_GAP = 0.15  # a region this much less similar than the best one is a different thing
+
+Point = tuple[float, float, float]
+
+
+class FieldRegion(Settings):
+    caption: str
+    captions_by_view: dict[str, str]
+
+
+class _Description(Settings):
+    format_version: int = FORMAT_VERSION
+    embedder: str
+    regions: list[FieldRegion]
+    cameras: dict[str, dict[str, object]]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Positions are in the scene's own world frame."""
+
+    caption: str
+    score: float
+    center: Point
+    bounds: tuple[Point, Point]  # the lowest and the highest corner
+
+
+@dataclass(frozen=True, eq=False)
+class Rendering:
+    relevancy: np.ndarray = field(repr=False)  # [height, width] from 0 to 1
+    mask: np.ndarray = field(repr=False)  # bool [height, width]: the matches
+    image: Image.Image  # the Gaussians' colours
+
+
+class LanguageField:
+    def __init__(
+        self,
+        gaussians: Gaussians,
+        members: Tensor,
+        weights: Tensor,
+        regions: list[FieldRegion],
+        embeddings: Tensor,
+        cameras: dict[str, Camera],
+        embedder: TextEmbedder,
+    ) -> None:
+        """Gaussian g belongs to region `members[g, k]` by `weights[g, k]`. `embeddings` is [regions, width]."""
+        self.gaussians, self.members, self.weights = gaussians, members, weights
+        self.regions, self.embeddings, self.cameras, self.embedder = regions, embeddings, cameras, embedder
+        self._baseline = (embeddings @ embedder(_CANONICAL).T).amax(1)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "LanguageField":
+        folder = Path(folder).expanduser()
+        path = folder / "field.json"
+        description = parse(_Description, read_versioned_json(path, FORMAT_VERSION), path)
+        stored = TensorReader(folder, "field")
+        try:
+            gaussians = Gaussians(*(stored[part.name] for part in fields(Gaussians)))
+            members, weights, embeddings = stored["members"], stored["weights"], stored["embeddings"]
+        except KeyError as name:
+            raise DeixisError(f"{folder}: the tensor {name} is missing") from None
+        source = description.embedder
+        embedder = TextEmbedder(str((folder / source).resolve()) if hub.is_local(source) else source)
+        cameras = {name: Camera.from_json(camera) for name, camera in description.cameras.items()}
+        return cls(gaussians, members, weights, description.regions, embeddings, cameras, embedder)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        with atomic_folder(Path(folder)) as draft:
+            source = hub.bundle(self.embedder.source, draft / "embedder")
+            cameras = {name: camera.to_json() for name, camera in self.cameras.items()}
+            embedder = "./embedder" if hub.is_local(source) else source
+            write_json(
+                draft / "field.json",
+                _Description(embedder=embedder, regions=self.regions, cameras=cameras).model_dump(),
+            )
+            tables = {"members": self.members, "weights": self.weights, "embeddings": self.embeddings}
+            write_tensors(draft, "field", (vars(self.gaussians) | tables).items())
+
+    def query(self, text: str) -> list[Match]:
+        """Matches, best first; none when nothing in the scene fits."""
+        scores, matched = self._score(text)
+        matches = []
+        taken = torch.zeros(len(self.gaussians), dtype=torch.bool)
+        owned = self.weights > 0.5
+        sizes = torch.bincount(self.members[owned], minlength=len(self.regions)).tolist()
+        # Equal captions tie, and then a whole goes before its parts, which are not listed again.
+        for index in sorted(matched.nonzero()[:, 0].tolist(), key=lambda i: (-round(float(scores[i]), 4), -sizes[i])):
+            inside = ((self.members == index) & owned).any(1)
+            if (inside & ~taken).sum() > 0.5 * sizes[index]:
+                taken |= inside
+                points = self.gaussians.means[inside].numpy()
+                low, centre, high = (tuple(row) for row in np.percentile(points, [2, 50, 98], axis=0).tolist())
+                matches.append(Match(self.regions[index].caption, float(scores[index]), centre, (low, high)))
+        return matches
+
+    def render(self, text: str, view: str | Camera) -> Rendering:
+        """A heat map and mask for `text`, from a view of the scene by its file name or from any camera."""
+        if isinstance(view, str) and view not in self.cameras:
+            raise DeixisError(f"the scene has no view {view!r}; its first is {next(iter(self.cameras))!r}")
+        camera = self.cameras[view] if isinstance(view, str) else view
+        by_region = torch.stack([values.float() for values in self._score(text)], 1)
+        by_gaussian = (by_region[self.members.long()] * self.weights[..., None]).amax(1)
+        small = Blend.of(self.gaussians, camera.reduced(RENDER_SIDE)).draw(
+            torch.cat([by_gaussian, self.gaussians.colours], 1)
+        )
+        maps = F.interpolate(small.permute(2, 0, 1)[None], camera.size[::-1], mode="bilinear")[0].clamp(0, 1).numpy()
+        return Rendering(maps[0], maps[1] > 0.5, Image.fromarray((255 * maps[2:]).astype(np.uint8).transpose(1, 2, 0)))
+
+    def _score(self, text: str) -> tuple[Tensor, Tensor]:
+        """For each region, its relevancy from 0 to 1, and whether it matches."""
+        if not text.strip():
+            raise DeixisError("the query is empty")
+        similarity = self.embeddings @ self.embedder([text])[0]
+        matched = (similarity > self._baseline) & (similarity >= similarity.max() - _RUNNER_UP_GAP)
+        return torch.sigmoid(_SHARPNESS * (similarity - self._baseline)), matched

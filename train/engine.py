@@ -1,0 +1,182 @@
+"""One stage's DeepSpeed engine: optimizer steps, and its sharded state by parameter name."""
+
+import gc
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as zero
+from torch import Tensor, nn
+
+from deixis.data.corpus import Corpus
+from deixis.data.feature_cache import EncoderFeed, FeatureCache
+from deixis.data.loader import Batch, StepLoader
+from deixis.model.attention import check_backend
+from deixis.model.devices import choose_dtype
+from deixis.model.errors import DeixisError
+from deixis.model.network import GroundedNetwork
+from deixis.train import ranks
+from deixis.train.objective import COUNTS, DIVISORS, Objective, count_targets
+from deixis.train.plan import StagePlan
+from deixis.train.recipe import EngineSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Engine:
+    def __init__(
+        self, network: GroundedNetwork, plan: StagePlan, corpus: Corpus, settings: EngineSettings, cache: Path
+    ) -> None:
+        self.network, self.plan, self.settings = network, plan, settings
+        device = ranks.device()
+        dtype = choose_dtype(settings.precision, device)
+        check_backend(settings.attention, device, dtype)
+        network.place(device, dtype, dtype)
+        network.trained |= plan.rates.keys()
+        by_part = {part: network.parameters_of(part) for part in plan.rates}
+        self.parameters = {name: one.requires_grad_() for some in by_part.values() for name, one in some.items()}
+        self.loader = self._loader(corpus, cache if settings.cache_gb else None)
+        if settings.checkpoint_activations:
+            # ZeRO-3 frees frozen weights under the other kind of checkpointing before it recomputes.
+            network.language.gradient_checkpointing_enable({"use_reentrant": settings.zero == 3})
+
+        groups = [{"params": list(some.values()), "lr": plan.rates[part]} for part, some in by_part.items()]
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=plan.recipe.weight_decay, fused=True)
+        objective = Objective(
+            network, plan, FeatureCache(cache, settings.cache_gb * 1e9, ranks.count()), settings.attention
+        )
+        self._engine, *_ = deepspeed.initialize(
+            model=objective, optimizer=self._optimizer, config=self._deepspeed_config(dtype)
+        )
+        self.set_training(True)
+
+    def set_training(self, training: bool) -> None:
+        # The rest always runs as it does at inference: SAM 2's decoder, for one, would choose other masks.
+        self._engine.module.eval()
+        self._engine.module.training = training
+        self.network.language.train(training)
+
+    def steps(self, start: int) -> Iterator[list[Batch]]:
+        workers = self.settings.workers
+        return self.loader.steps(
+            start, (4 if self.network.device.type == "cuda" else 0) if workers is None else workers
+        )
+
+    def step(self, batches: list[Batch], rate_factor: float) -> dict[str, float]:
+        """One update from this rank's `batches`."""
+        measured = self.measure(batches)
+        for group, rate in zip(self._optimizer.param_groups, self.plan.rates.values(), strict=True):
+            group["lr"] = rate * rate_factor
+        self._engine.step()
+        return measured | {"gradient_norm": float(self._engine.get_global_grad_norm())}
+
+    def measure(self, batches: list[Batch]) -> dict[str, float]:
+        """Each loss as a mean over all ranks' batches, and their counts. With gradients on, it accumulates them."""
+        weights = self.plan.recipe.loss
+        counts = torch.zeros(ranks.count(), len(COUNTS) + 2, dtype=torch.long)
+        for batch in batches:
+            counts[ranks.rank()] += torch.tensor([*count_targets(batch.row), len(batch.row.ids), 1])
+        counts = ranks.total(counts.to(self.network.device)).cpu()
+        totals = dict(zip((*COUNTS, "tokens"), counts.sum(0).tolist(), strict=False))
+        passes = max(1, int(counts[:, -1].max()))
+
+        sums: dict[str, Tensor] = {}
+        for batch in batches + [self.loader.empty_batch() for _ in range(passes - len(batches))]:
+            means = {name: loss / max(1, totals[DIVISORS[name]]) for name, loss in self._engine(batch).items()}
+            scales = {name: getattr(weights, name) * (1 if name == "language" else weights.grounding) for name in means}
+            means["loss"] = torch.stack([scales[name] * mean for name, mean in means.items()]).sum()
+            if torch.is_grad_enabled():
+                # DeepSpeed averages gradients over ranks, and these are already shares of the whole.
+                self._engine.backward(means["loss"] * ranks.count())
+            sums = {name: sums.get(name, 0) + mean.detach() for name, mean in means.items()}
+
+        losses = dict(zip(sums, ranks.total(torch.stack(list(sums.values()))).tolist(), strict=True))
+        if not math.isfinite(losses["loss"]):
+            mine = [] if sums["loss"].isfinite() else [origin for batch in batches for origin in batch.origins]
+            suspects = "; ".join(dict.fromkeys(origin for some in ranks.gather(mine) for origin in some))
+            raise DeixisError(f"the loss is not finite, so the weights were left as they were. Its samples: {suspects}")
+        return losses | totals
+
+    def gather(self, moment: str | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights in fp32, or one of their `MOMENTS`, one at a time. Every rank must read to the end."""
+        for name, parameter in self.parameters.items():
+            if moment:
+                yield name, zero.safe_get_full_optimizer_state(parameter, moment)
+            else:
+                yield name, zero.safe_get_full_fp32_param(parameter)
+
+    def restore_weights(self, stored: Mapping[str, Tensor]) -> None:
+        """Give the optimizer the fp32 weights that the network, in bf16, holds only rounded."""
+        for name in self.parameters.keys() & set(stored):
+            self._scatter(self.parameters[name], stored[name], None)
+
+    def restore_moments(self, stored: Mapping[str, Mapping[str, Tensor]], steps_done: int) -> None:
+        self.step([], rate_factor=0)  # the optimizer makes its state in its first step
+        for moment in MOMENTS:
+            for name, parameter in self.parameters.items():
+                self._scatter(parameter, stored[moment][name], moment)
+        for state in self._optimizer.state.values():
+            state["step"].fill_(steps_done)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        vars(self).clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _scatter(self, parameter: nn.Parameter, value: Tensor, moment: str | None) -> None:
+        if self.settings.zero == 3:
+            # DeepSpeed's setter for whole tensors fails when their size is not a multiple of the ranks.
+            value = F.pad(value.flatten(), (0, -value.numel() % ranks.count())).chunk(ranks.count())[ranks.rank()]
+            set_weight, set_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
+        else:
+            set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        if moment:
+            set_moment(parameter, value, moment)
+        else:
+            set_weight(parameter, value)
+
+    def _loader(self, corpus: Corpus, cache: Path | None) -> StepLoader:
+        network, plan = self.network, self.plan
+        snaps = "prompt_path" in plan.rates
+        used = {"tower": True, "second": plan.uses_head or plan.uses_regions, "sam": plan.uses_masks or snaps}
+        feeds = {
+            name: EncoderFeed.of(encoder, None if name in plan.rates else cache)
+            for name, encoder in network.encoders.items()
+            if used[name]
+        }
+        return StepLoader(
+            corpus=corpus,
+            records=corpus.train,
+            schedule=plan.schedule,
+            quotas=plan.recipe.tasks,
+            masks_per_image=plan.recipe.masks_per_image if plan.uses_masks else 0,
+            snaps=snaps,
+            codec=network.codec,
+            sampler=network.config.sampler,
+            feeds=feeds,
+            row_tokens=self.settings.row_tokens,
+            rank=ranks.rank(),
+            ranks=ranks.count(),
+        )
+
+    def _deepspeed_config(self, dtype: torch.dtype) -> dict[str, Any]:
+        settings, on_gpu = self.settings, self.network.device.type == "cuda"
+        # Buckets are allocated whole, and their default of 500 million values dwarfs adapters and heads.
+        bucket = min(200_000_000, sum(parameter.numel() for parameter in self.parameters.values()))
+        sharding: dict[str, Any] = {"stage": settings.zero, "reduce_bucket_size": bucket}
+        sharding["overlap_comm"] = on_gpu and settings.zero > 1
+        offloads = {"offload_optimizer": settings.offload_optimizer, "offload_param": settings.offload_parameters}
+        sharding |= {key: {"device": "cpu", "pin_memory": on_gpu} for key, wanted in offloads.items() if wanted}
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # the number of rows varies from step to step
+            "gradient_clipping": self.plan.recipe.clip,
+            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+            "zero_optimization": sharding,
+            "zero_force_ds_cpu_optimizer": False,
+        }

@@ -1,0 +1,55 @@
+"""A stage's progress bar, JSON lines and TensorBoard events."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch.utils.tensorboard import SummaryWriter
+
+from deixis.model.drawing import save_picture
+from deixis.model.files import write_text
+from deixis.model.progress import progress_bar
+
+
+class StageLog:
+    """For rank 0 alone."""
+
+    def __init__(self, folder: Path, steps_done: int, steps: int) -> None:
+        self._folder, self._lines = folder, folder / "log.jsonl"
+        # Steps after the checkpoint will be run, and logged, again.
+        lines = self._lines.read_text().splitlines(keepends=True) if self._lines.exists() else []
+        write_text(
+            self._lines,
+            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= steps_done),
+        )
+        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
+        self._bar = progress_bar(None, folder.name, total=steps, initial=steps_done, unit="step")
+
+    def step(self, step: int, values: Mapping[str, float]) -> None:
+        self._record(step, "train", values)
+        self._bar.set_postfix_str(
+            f"loss {values['loss']:.3f}, {values['samples_per_second']:.1f} samples/s", refresh=False
+        )
+        self._bar.update()
+
+    def validation(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image.Image]) -> None:
+        self._record(step, "validation", values)
+        for name, picture in pictures.items():
+            save_picture(picture, self._folder / "pictures" / f"step-{step:08d}-{name}.jpg")
+            self._board.add_image(name, np.asarray(picture), step, dataformats="HWC")
+        scores = ", ".join(f"{name} {value:.3f}" for name, value in values.items())
+        self._bar.write(f"{self._folder.name}: validation at step {step}: {scores}", sys.stderr)
+
+    def close(self) -> None:
+        self._bar.close()
+        self._board.close()
+
+    def _record(self, step: int, kind: str, values: Mapping[str, float]) -> None:
+        with self._lines.open("a") as file:
+            file.write(json.dumps({"step": step, "kind": kind, "time": round(time.time(), 1), **values}) + "\n")
+        for name, value in values.items():
+            self._board.add_scalar(f"{kind}/{name}", value, step)

@@ -1,0 +1,157 @@
+"""Running stages in order, each from the files that the one before wrote."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from deixis.data import demo
+from deixis.data.corpus import Corpus, prepare_corpus
+from deixis.data.nerfstudio import read_nerfstudio
+from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read_manifest
+from deixis.model.errors import DeixisError, blame
+from deixis.model.files import hash_files, read_json
+from deixis.model.hub import pin
+from deixis.model.tensors import TensorReader
+from deixis.model.tiny import SCHEME, resolve_source
+from deixis.train import ranks
+from deixis.train.field_job import build_and_save_field
+from deixis.train.plan import StagePlan
+from deixis.train.recipe import Recipe, Stage, folder_name
+from deixis.train.run_folder import RunFolder
+from deixis.train.trainer import StageTrainer, Start
+
+
+class Pipeline:
+    """`init` is where the first of `stages` starts. Without it, that is the run's last earlier stage, or base models."""
+
+    def __init__(self, stages: Sequence[Stage], recipe: Recipe, run: RunFolder, init: str | None) -> None:
+        self.stages, self.recipe, self.run = stages, recipe, run
+        self.source = ranks.on_first(lambda: find_model(init) if init else run.latest_model(stages[0]))
+
+    def train(self) -> bool:
+        """Run stages 1 to 4, as far as they were asked for. False if `engine.stop_after` cut them short."""
+        recipe, run = self.recipe, self.run
+        wanted = [stage for stage in self.stages if stage != "field"]
+        for stage in wanted:
+            if getattr(recipe, stage) is None:
+                ranks.say(f"{folder_name(stage)}: skipped, as the recipe has no {stage} section")
+        stages = [stage for stage in wanted if getattr(recipe, stage)]
+        if not stages:
+            return True
+
+        # All data and settings are checked before any large model is loaded.
+        corpus = Corpus.open(ranks.on_first(lambda: prepare_corpus(recipe.data, run.data)))
+        plans = ranks.on_first(lambda: self._plan(stages, corpus))
+        steps_left = recipe.engine.stop_after
+        for stage, plan in zip(stages, plans, strict=True):
+            if steps_left == 0:
+                return False
+            start = ranks.on_first(lambda: self._begin(stage, plan, corpus))  # noqa: B023
+            if start:
+                taken = StageTrainer(stage, plan, start, recipe, corpus, run).train(steps_left)
+                gc.collect()
+                steps_left = None if steps_left is None else steps_left - taken
+            if not ranks.on_first(run.model(stage).exists):
+                return False
+            self.source = run.model(stage)
+            self._report(stage)
+        return steps_left != 0 or "field" not in self.stages
+
+    def build_field(self) -> None:
+        """Stage 5, on one rank."""
+        recipe, run, name = self.recipe.field, self.run, folder_name("field")
+        scene, folder = self._scene(), run.stage("field") / "field"
+        if scene is None:
+            ranks.say(f"{name}: skipped, as no scene was given; set field.scene=PATH")
+            return
+        if self.source is None:
+            raise DeixisError(f"{name} needs a trained model: run the earlier stages first, or pass --init")
+        views = read_nerfstudio(scene)
+        settings = {
+            "field": recipe.model_dump(exclude={"scene"}),
+            "scene": hash_files(path for view in views for path in (view.image_path, view.depth_path) if path),
+            "starting_weights": self._source_hash(),
+        }
+        run.hold_to("field", settings, has_progress=folder.exists())
+        if not folder.exists():
+            build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
+        ranks.say(f"{name}: finished; the field is in {folder}")
+
+    def _scene(self) -> Path | None:
+        scene = self.recipe.field.scene
+        if scene == demo.STEREO_SCENE:
+            return demo.write_stereo_scene(self.run.data / "stereo")
+        return Path(scene).expanduser() if scene else None
+
+    def _plan(self, stages: list[Stage], corpus: Corpus) -> list[StagePlan]:
+        if "field" in self.stages and (scene := self._scene()):
+            read_nerfstudio(scene)
+        manifest = read_manifest(self.source) if self.source else Manifest(model=self.recipe.model)
+        trained, plans = set(manifest.trained), []
+        for stage in stages:
+            with blame(folder_name(stage)):
+                plans.append(
+                    StagePlan.of(getattr(self.recipe, stage), corpus, manifest.model, trained, self.recipe.seed)
+                )
+            trained |= plans[-1].rates.keys()
+        return plans
+
+    def _begin(self, stage: Stage, plan: StagePlan, corpus: Corpus) -> Start | None:
+        """Where the stage starts, or None if it has finished."""
+        recipe, run, name = self.recipe, self.run, folder_name(stage)
+        settings: dict[str, Any] = {
+            stage: plan.recipe.model_dump(mode="json"),
+            "seed": recipe.seed,
+            "lora": recipe.lora.model_dump() if "lora" in plan.rates else None,
+            "model": None if self.source else recipe.model.model_dump(mode="json"),
+            "data": corpus.fingerprint,
+            "starting_weights": self._source_hash(),
+        }
+        has_progress = run.has_progress(stage)
+        # A resumed stage keeps the commits that it began with, whatever the hub serves by now.
+        settings["pinned"] = run.settings(stage)["pinned"] if has_progress else self._pins()
+        run.hold_to(stage, settings, has_progress)
+        if run.model(stage).exists():
+            return None
+
+        tasks = ", ".join(f"{count:,} {task}" for task, count in plan.samples_by_task.items())
+        ranks.say(f"{name}: training {', '.join(plan.rates)} from {self.source or recipe.model.backbone}")
+        ranks.say(f"{name}: {plan.schedule.samples:,} samples; an epoch of {len(corpus.train):,} records has {tasks}")
+        if plan.idle:
+            ranks.say(f"{name}: nothing in the data trains {', '.join(plan.idle)}")
+        if self.source:
+            return Start(read_manifest(self.source), self.source)
+        sources = recipe.model.sources() | settings["pinned"]
+        located = {
+            key: source if key in settings["pinned"] else resolve_source(source, run.base)
+            for key, source in sources.items()
+        }
+        return Start(Manifest(model=recipe.model.model_copy(update=located)))
+
+    def _pins(self) -> dict[str, str]:
+        sources = {} if self.source else self.recipe.model.sources()
+        return {key: pin(source) for key, source in sources.items() if not source.startswith(SCHEME)}
+
+    def _source_hash(self) -> str | None:
+        return hash_files(TensorReader(self.source, WEIGHTS).paths) if self.source else None
+
+    def _report(self, stage: Stage) -> None:
+        if ranks.is_first():
+            entry = read_json(self.run.model(stage) / HISTORY)[-1]
+            scores = "".join(f", {name} {score['value']:.3f}" for name, score in entry["scores"].items())
+            ranks.say(f"{folder_name(stage)}: finished; kept step {entry['steps']}{scores}")
+
+
+def run_stages(stages: Sequence[Stage], recipe: Recipe, out: Path, init: str | None = None) -> None:
+    """Inside `ranks.process_group()`."""
+    run = RunFolder(out)
+    ranks.on_first(run.claim)
+    try:
+        pipeline = Pipeline(stages, recipe, run, init)
+        if not pipeline.train():
+            ranks.say("stopped at engine.stop_after; the same command goes on from here")
+        elif "field" in stages and ranks.is_first():
+            pipeline.build_field()
+    finally:
+        run.release()

@@ -1,0 +1,67 @@
+"""What a stage will do, given its recipe and the data at hand."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from deixis.data.corpus import Corpus, available
+from deixis.data.schedule import Schedule
+from deixis.data.tasks import PHRASE_TASKS, Task
+from deixis.model.config import ModelConfig, Part
+from deixis.model.errors import DeixisError
+from deixis.train.recipe import StageRecipe
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    recipe: StageRecipe
+    schedule: Schedule
+    samples_by_task: dict[Task, int]  # in one epoch; tasks with no data are left out
+    rates: dict[Part, float]  # the parts that train
+    idle: list[Part]  # parts that the recipe would train, but that no sample reaches
+    uses_head: bool
+    uses_regions: bool
+    uses_masks: bool
+
+    @classmethod
+    def of(cls, recipe: StageRecipe, corpus: Corpus, model: ModelConfig, trained: set[Part], seed: int) -> "StagePlan":
+        """`trained` are the parts that earlier stages trained."""
+        counts = {task: np.minimum(available(corpus.train, task), quota) for task, quota in recipe.tasks.items()}
+        by_task = {task: int(count.sum()) for task, count in counts.items() if count.any()}
+        if not by_task:
+            raise DeixisError(f"the data has nothing for its tasks ({', '.join(recipe.tasks)})")
+
+        has_phrases, uses_regions = bool(PHRASE_TASKS & by_task.keys()), "region" in by_task
+        uses_head = has_phrases and model.style == "seg"
+        wanted = {part: rate for part, rate in recipe.train.items() if rate}
+        draws_masks = "sam_decoder" in wanted or ("head" in wanted and model.head.seg_prompt)
+        uses_masks = uses_head and draws_masks and recipe.masks_per_image > 0 and available(corpus.train, "masks").any()
+        needed: dict[Part, bool] = {"tokens": has_phrases, "head": uses_head, "sampler": uses_regions}
+        reached = needed | {"prompt_path": uses_regions, "sam_decoder": uses_masks}
+        rates = {part: rate for part, rate in wanted.items() if reached.get(part, True)}
+        if not rates:
+            raise DeixisError("none of its samples reaches a part that it trains")
+        needed["projector"] = model.tower is not None
+        for part, is_needed in needed.items():
+            if is_needed and part not in rates and part not in trained:
+                raise DeixisError(
+                    f"it needs the {part}, which is untrained and frozen; run the earlier stages or pass --init"
+                )
+
+        per_record = np.sum(list(counts.values()), axis=0, dtype=np.int64)
+        samples = recipe.samples or math.ceil(recipe.epochs * per_record.sum())
+        schedule = Schedule(per_record, recipe.batch, samples, seed)
+        idle = [part for part in wanted if part not in rates]
+        return cls(recipe, schedule, by_task, rates, idle, uses_head, uses_regions, bool(uses_masks))
+
+    def rate_factor(self, step: int) -> float:
+        """Linear warm-up, then cosine decay."""
+        warmup = math.ceil(self.recipe.warmup * self.schedule.steps)
+        if step < warmup:
+            return (step + 1) / warmup
+        return 0.5 + 0.5 * math.cos(math.pi * (step - warmup) / (self.schedule.steps - warmup))
+
+    def validates_after(self, steps_done: int) -> bool:
+        count, steps = self.recipe.validations, self.schedule.steps
+        return steps_done * count // steps > (steps_done - 1) * count // steps
