@@ -10,6 +10,7 @@ import numpy as np
 from deixis.data.masks import decode_mask, inner_points
 from deixis.data.records import Exchange, LabelledObject, Record
 from deixis.model.conversation import (
+    CAPTION_PROMPTS,
     GROUNDING_REQUEST,
     Conversation,
     Mention,
@@ -25,7 +26,6 @@ Task = Literal["caption", "chat", "locate", "absent", "presence", "grounded_capt
 TASKS: tuple[Task, ...] = get_args(Task)
 PHRASE_TASKS: set[Task] = {"locate", "absent", "presence", "grounded_caption"}
 
-CAPTION_PROMPTS = ("Describe the image briefly.", "Write a short caption.", "What does this picture show?")
 _MAX_MARKS = 6
 _MAX_LISTED = 6
 

@@ -11,14 +11,15 @@ from PIL import Image
 from deixis.data.loader import open_record_image
 from deixis.data.masks import decode_mask
 from deixis.data.records import LabelledObject, Record
-from deixis.data.tasks import CAPTION_PROMPTS, absent_names, objects_by_name, single_objects
+from deixis.data.tasks import absent_names, objects_by_name, single_objects
+from deixis.eval.metrics import MIN_AREA
 from deixis.eval.overlap import box_ious, mask_iou, matched_ious
+from deixis.model.conversation import CAPTION_PROMPTS
 from deixis.model.drawing import draw_groundings, draw_regions
 from deixis.model.errors import blame
 from deixis.model.grounded import GroundedModel
 from deixis.model.region import Region
 
-MIN_AREA = 0.01  # objects are scored from this share of their image
 _ABSENT_PER_IMAGE = 4
 _PICTURE_SIDE = 800
 

@@ -70,14 +70,17 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, s
 
 
 def _sdpa(layout: Layout, dtype: torch.dtype) -> Attend:
+    if layout.group.is_cpu:
+        dtype = torch.float32  # the CPU kernel's backward pass is up to twice as slow in bf16
     # One call for each group keeps the cost linear in the number of images of a row.
     lengths = layout.group_lengths()
     groups = [layout[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
     biases = [_bias(group.mask(group), dtype) for group in groups]
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        pieces = zip(query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), biases, strict=True)
-        return torch.cat([_masked_attention(*piece, scale) for piece in pieces], 2)
+        queries, keys, values = (tensor.to(dtype).split(lengths, 2) for tensor in (query, key, value))
+        pieces = zip(queries, keys, values, biases, strict=True)
+        return torch.cat([_masked_attention(*piece, scale) for piece in pieces], 2).to(query.dtype)
 
     return attend
 

@@ -10,6 +10,7 @@ from deixis.model.image import Box
 from deixis.model.markup import REGION
 from deixis.model.region import Region
 
+CAPTION_PROMPTS = ("Describe the image briefly.", "Write a short caption.", "What does this picture show?")
 GROUNDING_REQUEST = " (with grounding)"
 
 

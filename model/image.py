@@ -30,6 +30,17 @@ def load_image(source: ImageLike) -> Image.Image:
         raise DeixisError(f"{source}: cannot read the image: {getattr(error, 'strerror', None) or error}") from None
 
 
+def load_mask(path: str | os.PathLike[str]) -> np.ndarray:
+    """bool [height, width]: the pixels of a black and white image that are not black, or not transparent."""
+    with Image.open(path) as file:
+        image = ImageOps.exif_transpose(file)
+    if image.has_transparency_data and not (opaque := np.asarray(image.convert("RGBA"))[..., 3] > 0).all():
+        return opaque
+    if file.format == "JPEG":  # its black is never quite black
+        return np.asarray(image.convert("L")) > 127
+    return np.asarray(image) > 0 if len(image.getbands()) == 1 else np.asarray(image.convert("RGB")).any(2)
+
+
 def hash_image(image: Image.Image) -> str:
     return f"{xxhash.xxh3_128_hexdigest(image.tobytes())}-{image.width}"
 

@@ -52,6 +52,11 @@ class Engine:
         self._engine, *_ = deepspeed.initialize(
             model=objective, optimizer=self._optimizer, config=self._deepspeed_config(dtype)
         )
+        # ZeRO-1 and 2 map optimizer state to parameters after the first group's first step, and so would miss the rest.
+        for group in self._optimizer.param_groups:
+            for shard in group["params"]:
+                moments = {moment: torch.zeros_like(shard) for moment in MOMENTS}
+                self._optimizer.state[shard] = {"step": shard.new_zeros(()), **moments}
         self.set_training(True)
 
     def set_training(self, training: bool) -> None:
@@ -115,7 +120,7 @@ class Engine:
             self._scatter(self.parameters[name], stored[name], None)
 
     def restore_moments(self, stored: Mapping[str, Mapping[str, Tensor]], steps_done: int) -> None:
-        self.step([], rate_factor=0)  # the optimizer makes its state in its first step
+        self.step([], rate_factor=0)  # DeepSpeed exposes the optimizer's state only after a step
         for moment in MOMENTS:
             for name, parameter in self.parameters.items():
                 self._scatter(parameter, stored[moment][name], moment)

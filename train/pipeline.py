@@ -61,7 +61,7 @@ class Pipeline:
     def build_field(self) -> None:
         """Stage 5, on one rank."""
         recipe, run, name = self.recipe.field, self.run, folder_name("field")
-        scene, folder = self._scene(), run.stage("field") / "field"
+        scene, folder = self._scene(), run.field
         if scene is None:
             ranks.say(f"{name}: skipped, as no scene was given; set field.scene=PATH")
             return

@@ -17,6 +17,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
         self.base, self.data, self.cache = self.path / "base", self.path / "data", self.path / "cache"
+        self.field = self.stage("field") / "field"
         self._marker = self.path / "run.json"
         self._lock = FileLock(self.path / ".lock")
 

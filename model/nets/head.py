@@ -28,6 +28,17 @@ class Proposals:
         return boxes[likely][kept], scores[likely][kept]
 
 
+class LineMixer(nn.Module):
+    """A linear map along the middle axis of [n, grid, c]. `nn.Linear` would need two slow transposes."""
+
+    def __init__(self, grid: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(grid, grid) * 0.5 / grid**0.5)
+
+    def forward(self, lines: Tensor) -> Tensor:
+        return torch.bmm(self.weight.expand(len(lines), -1, -1), lines)
+
+
 class MixingBlock(nn.Module):
     """Residual mixing over [n, grid, grid, width]: along the row, the column and the neighbourhood of each cell.
 
@@ -38,13 +49,13 @@ class MixingBlock(nn.Module):
         super().__init__()
         self.space_norm, self.channel_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.nearby = nn.Conv2d(width, width, 3, padding=1)
-        self.across, self.down = nn.Linear(grid, grid), nn.Linear(grid, grid)
+        self.across, self.down = LineMixer(grid), LineMixer(grid)
         self.channels = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
 
     def forward(self, maps: Tensor) -> Tensor:
         normed = self.space_norm(maps)
         nearby = self.nearby(normed.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        lines = self.across(normed.transpose(2, 3)).transpose(2, 3) + self.down(normed.transpose(1, 3)).transpose(1, 3)
+        lines = self.across(normed.flatten(0, 1)).view_as(maps) + self.down(normed.flatten(2)).view_as(maps)
         return maps + self.channels(self.channel_norm(maps + nearby + lines))
 
 

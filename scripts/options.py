@@ -1,0 +1,37 @@
+"""Options and output that several commands share."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from deixis.model.errors import DeixisError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Model = Annotated[str | None, typer.Option(help="A release: its folder or hub id.", envvar="DEIXIS_MODEL")]
+Picture = Annotated[
+    Path | None, typer.Option("--out", help="Where to write the picture. [default: a new file in out/]")
+]
+
+
+def report(result: Any, as_json: bool, lines: list[str]) -> None:
+    print(json.dumps(result, indent=1) if as_json else "\n".join(lines))
+
+
+def write_picture(picture: "Image.Image", path: Path | None, stem: str, source: Path | None = None) -> Path:
+    """To `path`, which may not be the `source` photograph, or else to a name in out/ that is not taken."""
+    from deixis.model.drawing import save_picture
+
+    if path and source and path.exists() and path.samefile(source):
+        raise DeixisError(f"{path}: --out would overwrite the image itself")
+    number = 1
+    while path is None:
+        candidate = Path("out") / f"{stem}{f'-{number}' if number > 1 else ''}.jpg"
+        path, number = None if candidate.exists() else candidate, number + 1
+    save_picture(picture, path)
+    typer.echo(f"picture: {path}", err=True)
+    return path

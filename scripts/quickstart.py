@@ -1,0 +1,100 @@
+"""The main job from end to end, on scikit-image's photographs."""
+
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from deixis.data import demo
+from deixis.data.nerfstudio import read_nerfstudio
+from deixis.data.sources import find_label_files, read_records
+from deixis.eval.metrics import MEANINGS
+from deixis.eval.scoring import score_record, summarise
+from deixis.model import GroundedModel, LanguageField
+from deixis.model.conversation import CAPTION_PROMPTS
+from deixis.model.drawing import draw_groundings, draw_heat
+from deixis.model.errors import DeixisError
+from deixis.model.files import require_free
+from deixis.model.image import load_image
+from deixis.model.progress import progress_bar
+from deixis.scripts.page import Figure, Section, write_page
+from deixis.train import recipe
+from deixis.train.release import release
+from deixis.train.run_folder import RunFolder
+
+_QUERIES = ("wheel", "a motorbike", "somewhere to sit")
+
+
+def run_quickstart(out: Path, recipe_name: str) -> dict[str, Any]:
+    run, released, page = RunFolder(out / "run"), out / "release", out / "index.html"
+    if not run.path.exists():
+        require_free(out)
+    _train(run, recipe_name)
+    if not released.exists():
+        release(run.path, released)
+
+    model = GroundedModel.from_pretrained(released)
+    train_files, held_out_files = find_label_files(demo.write_photographs(run.data / "demo"))
+    seen, _ = _predictions(model, train_files, "training photographs")
+    held_out, scores = _predictions(model, held_out_files, "held-out photographs")
+    field = LanguageField.load(run.field)
+    sections = [
+        Section(
+            "Training photographs",
+            "The model was trained on these five, with model-labelled names and masks. They show that it learns.",
+            seen,
+        ),
+        Section(
+            "Smoke test on two held-out photographs",
+            "This checks that the release loads and scores. Five training photographs teach little, and two measure nothing.",
+            held_out,
+            [
+                [name, f"{score['value']:.2f}", f"{score['count']} cases", MEANINGS[name]]
+                for name, score in scores.items()
+            ],
+        ),
+        Section(
+            "Language field",
+            "Built on the stereo pair from the model's own captions. The left view was among the training photographs.",
+            _field_figures(field, run),
+        ),
+    ]
+    write_page(page, "Deixis quick start", sections)
+    matches = [asdict(match) for match in field.query(_QUERIES[0])]
+    paths = {"release": str(released), "field": str(run.field), "page": str(page)}
+    return {**paths, "smoke_test": scores, "query": _QUERIES[0], "matches": matches}
+
+
+def _train(run: RunFolder, recipe_name: str) -> None:
+    """What `deepspeed train/stage*.py` runs on each rank, here as the only rank and on a free port."""
+    stages = sorted(map(str, Path(recipe.__file__).parent.glob("stage*.py")))
+    command = [sys.executable, *stages, "--recipe", recipe_name, "--out", str(run.path)]
+    if subprocess.run(command, stdout=sys.__stderr__, check=False).returncode:
+        raise DeixisError("training stopped; the cause is above")
+
+
+def _predictions(model: GroundedModel, files: list[Path], title: str) -> tuple[list[Figure], dict[str, Any]]:
+    vocabularies: list[list[str]] = []
+    records = [record for record in read_records(files, None, vocabularies) if record["image"]]
+    names = sorted({name for vocabulary in vocabularies for name in vocabulary})
+    figures, results = [], []
+    for record in progress_bar(records, title, unit="image"):
+        results.append(score_record(model, record, names))
+        figures += [Figure(picture, f"model.{call}") for call, picture in results[-1].pictures.items()]
+        image = load_image(record["image"])
+        reply = model.chat(image, CAPTION_PROMPTS[0], grounded=True, max_new_tokens=40)
+        figures.append(Figure(draw_groundings(image, reply.groundings), f"model.chat: {reply.text}"))
+    return figures, summarise(results)
+
+
+def _field_figures(field: LanguageField, run: RunFolder) -> list[Figure]:
+    figures = []
+    for view in read_nerfstudio(demo.write_stereo_scene(run.data / "stereo")):
+        for text in _QUERIES:
+            drawn = field.render(text, view.name)
+            found = ", ".join(match.caption for match in field.query(text)) or "no match"
+            figures.append(
+                Figure(draw_heat(view.image(), drawn.relevancy, drawn.mask), f"“{text}” in {view.name}: {found}")
+            )
+    return figures

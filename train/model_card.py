@@ -1,0 +1,40 @@
+"""A release's README."""
+
+from pathlib import Path
+from typing import Any
+
+from deixis.eval.metrics import MEANINGS
+from deixis.model import hub
+from deixis.model.config import ModelConfig
+
+_USE = """```python
+from deixis.model import GroundedModel
+
+model = GroundedModel.from_pretrained("path/to/this/folder")
+print(model.chat("photo.jpg", "Describe the image briefly.").text)
+```"""
+
+
+def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool) -> str:
+    sources = config.sources()
+    on_hub = [hub.split_revision(source)[0] for source in sources.values() if not hub.is_local(source)]
+    lines = ["---", "library_name: deixis", f"base_model: [{', '.join(on_hub)}]", "---", "", "# A Deixis model", ""]
+    lines += [f"Trained weights {'merged into a full backbone' if merged else 'and adapters over base models'}.", ""]
+    lines += [_USE, "", "## Base models", "", "Their licences, and those of the training data, apply.", ""]
+    for role, source in sources.items():
+        lines.append(f"- {role}: " + (f"`{Path(source).name}`, included" if hub.is_local(source) else f"`{source}`"))
+
+    lines += ["", "## Training", "", "| Stage | Trained | Tasks | Records | Samples |", "|---|---|---|---|---|"]
+    for entry in history:
+        trained, tasks = ", ".join(entry["trained"]), ", ".join(entry["tasks"])
+        lines.append(f"| {entry['stage']} | {trained} | {tasks} | {entry['images']:,} | {entry['samples']:,} |")
+
+    last = history[-1]
+    if last["scores"]:
+        chosen = " They also chose this checkpoint, so these figures flatter it." if last["kept"] == "best" else ""
+        lines += ["", "## Validation", "", f"On {last['validation_images']} images kept out of the last stage.{chosen}"]
+        lines += ["", "| Metric | Value | Cases | Meaning |", "|---|---|---|---|"]
+        for name, score in last["scores"].items():
+            lines.append(f"| `{name}` | {score['value']:.3f} | {score['count']} | {MEANINGS[name]} |")
+    lines += ["", "## Limits", "", "It has not been tested on phrases or kinds of image that its training data lacks."]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,80 @@
+"""Turning a run into a folder that can be moved anywhere."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deixis.model import hub
+from deixis.model.checkpoint import (
+    CONFIG,
+    HISTORY,
+    WEIGHTS,
+    Manifest,
+    load_network,
+    merge_lora,
+    read_manifest,
+    write_manifest,
+)
+from deixis.model.config import Part
+from deixis.model.errors import DeixisError
+from deixis.model.files import atomic_folder, read_json, write_json, write_text
+from deixis.model.network import GroundedNetwork
+from deixis.model.tensors import TensorReader, write_tensors
+from deixis.train.model_card import model_card
+from deixis.train.run_folder import RunFolder
+
+_BACKBONE_PARTS: set[Part] = {"tower", "projector", "llm", "lora"}
+
+
+def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torch.float32) -> None:
+    """`run` is a run, whose last finished stage is taken, or one model folder.
+
+    With `merge`, the backbone is written whole as `dtype`, with its adapters folded in.
+    """
+    source = _find_result(run)
+    manifest, history = read_manifest(source), read_json(source / HISTORY)
+    with atomic_folder(out) as draft:
+        # Loading checks every tensor now, and not on the machine of whoever gets the release.
+        network = load_network(source, dtype if merge else torch.bfloat16)
+        stored = [part for part in manifest.stored if not (merge and part in _BACKBONE_PARTS)]
+        weights = TensorReader(source, WEIGHTS)
+        write_tensors(
+            draft, WEIGHTS, ((name, weights[name]) for part in stored for name in network.parameters_of(part))
+        )
+        sources: dict[str, Any] = {
+            name: hub.bundle(base, draft / "base" / name)
+            for name, base in manifest.model.sources().items()
+            if not (merge and name in ("backbone", "tower"))
+        }
+        if merge:
+            sources |= {"backbone": _write_backbone(network, draft / "base" / "backbone"), "tower": None}
+        released = Manifest(
+            model=manifest.model.model_copy(update=sources), lora=network.lora, trained=manifest.trained, stored=stored
+        )
+        write_manifest(draft, released, root=draft)
+        network.codec.tokenizer.save_pretrained(draft / "tokenizer")
+        write_json(draft / HISTORY, history)
+        write_text(draft / "README.md", model_card(manifest.model, history, merge))
+
+
+def _find_result(run: Path) -> Path:
+    if (run / CONFIG).exists():
+        return run.resolve()
+    folder = RunFolder(run)
+    folder.check()
+    model = folder.latest_model(before="field")
+    if model is None:
+        raise DeixisError(f"{run}: no stage has finished")
+    return model
+
+
+def _write_backbone(network: GroundedNetwork, folder: Path) -> str:
+    merge_lora(network)
+    model = network.backbone.model
+    model.config.image_token_id = network.codec.image
+    vars(network.language).pop("peft_config", None)
+    with hub.quiet_transformers():
+        model.save_pretrained(folder)
+        network.backbone.processor.save_pretrained(folder)
+    return str(folder)
