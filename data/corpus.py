@@ -24,7 +24,7 @@ class DataSettings(Settings):
     train: list[str] = []  # noqa: RUF012  # label files, or folders of them
     validation: list[str] = []  # noqa: RUF012  # with none, here or in a folder above, images are held out
     images: str | None = None  # the folder of images, if it is not beside the labels
-    validation_share: float = Field(0.1, ge=0, lt=1)
+    validation_share: float = Field(default=0.1, ge=0, lt=1)
     max_images: PositiveInt | None = None  # train on a fixed random slice
     max_validation_images: NonNegativeInt = 64
 

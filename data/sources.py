@@ -22,7 +22,8 @@ def find_label_files(path: Path) -> tuple[list[Path], list[Path]]:
     if not path.is_dir():
         raise DeixisError(f"{path}: no such file or folder")
     folders = [path, *(child for child in path.iterdir() if child.is_dir() and child.name.lower() in _LABEL_FOLDERS)]
-    train, validation = [], []
+    train: list[Path] = []
+    validation: list[Path] = []
     for file in sorted(file for folder in folders for file in folder.iterdir()):
         words = set(re.findall("[a-z]+", str(file.relative_to(path)).lower()))
         if file.suffix.lower() == ".json" and not file.name.startswith(".") and not words & _TEST:

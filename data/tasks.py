@@ -192,7 +192,7 @@ class SampleMaker:
         return Region.scribble(points[points[:, extent.argmax()].argsort()])
 
     def _pick(self, options: Sequence[str]) -> str:
-        return options[self._rng.integers(len(options))]
+        return options[int(self._rng.integers(len(options)))]
 
 
 def _area(one: LabelledObject) -> float:

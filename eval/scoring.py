@@ -57,7 +57,7 @@ def score_record(model: GroundedModel, record: Record, vocabulary: Sequence[str]
 
 
 def summarise(results: Iterable[ImageResult]) -> dict[str, Score]:
-    values = defaultdict(list)
+    values: dict[str, list[float]] = defaultdict(list)
     for result in results:
         for name, some in result.values.items():
             values[name] += some

@@ -95,7 +95,7 @@ def _flex(layout: Layout) -> Attend:
     # The kernel evaluates the rule over whole blocks, past the last token.
     padded = Layout(*(F.pad(labels, (0, -tokens % _FLEX_BLOCK), value=-1) for labels in vars(layout).values()))
     blocks = create_block_mask(lambda _b, _h, q, k: padded[q].sees(padded[k]), None, None, tokens, tokens, device)
-    kernel: Callable[..., Any] = _compiled(flex_attention) if device.type == "cuda" else flex_attention
+    kernel: Any = _compiled(flex_attention) if device.type == "cuda" else flex_attention
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return kernel(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True)

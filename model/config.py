@@ -40,7 +40,7 @@ class HeadSettings(Settings):
     width: PositiveInt = 128
     image_blocks: PositiveInt = 2
     phrase_blocks: PositiveInt = 3
-    threshold: float = Field(0.3, ge=0, le=1)
+    threshold: float = Field(default=0.3, ge=0, le=1)
     seg_prompt: bool = False  # give SAM's decoder the <seg> state beside the box
 
 

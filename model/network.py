@@ -83,11 +83,11 @@ class GroundedNetwork(nn.Module):
 
     def parameters_of(self, part: Part) -> dict[str, nn.Parameter]:
         """By the names that checkpoints use, which are the same with and without LoRA."""
-        prefixes = {"llm": ("language.", "output."), "lora": "language.", "sam_decoder": "sam.decoder."}
+        prefixes = {"llm": ("language.", "output."), "lora": ("language.",), "sam_decoder": ("sam.decoder.",)}
         return {
             name.replace(".base_layer.", ".").replace(".default.", "."): parameter
             for name, parameter in self.named_parameters()
-            if name.startswith(prefixes.get(part, f"{part}.")) and (".lora_" in name) == (part == "lora")
+            if name.startswith(prefixes.get(part, (f"{part}.",))) and (".lora_" in name) == (part == "lora")
         }
 
     def add_lora(self, settings: LoraSettings) -> None:

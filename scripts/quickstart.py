@@ -47,7 +47,7 @@ def run_quickstart(out: Path, recipe_name: str) -> dict[str, Any]:
         ),
         Section(
             "Smoke test on two held-out photographs",
-            "This checks that the release loads and scores. Five training photographs teach little, and two measure nothing.",
+            "This checks that the release loads and scores. Five photographs teach little, and two measure nothing.",
             held_out,
             [
                 [name, f"{score['value']:.2f}", f"{score['count']} cases", MEANINGS[name]]

@@ -35,7 +35,7 @@ def train_stock(
     lora = LoraConfig(r=LORA.rank, lora_alpha=LORA.alpha, target_modules=linear)
     model = get_peft_model(model, lora, autocast_adapter_dtype=False)
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": adapters},
         {"params": list(backbone.projector.requires_grad_().parameters()), "lr": PROJECTOR_RATE},
     ]

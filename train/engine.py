@@ -10,7 +10,7 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
-from torch import Tensor, nn
+from torch import Tensor
 
 from deixis.data.corpus import Corpus
 from deixis.data.feature_cache import EncoderFeed, FeatureCache
@@ -133,7 +133,7 @@ class Engine:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _scatter(self, parameter: nn.Parameter, value: Tensor, moment: str | None) -> None:
+    def _scatter(self, parameter: Tensor, value: Tensor, moment: str | None) -> None:
         if self.settings.zero == 3:
             # DeepSpeed's setter for whole tensors fails when their size is not a multiple of the ranks.
             value = F.pad(value.flatten(), (0, -value.numel() % ranks.count())).chunk(ranks.count())[ranks.rank()]

@@ -121,5 +121,5 @@ class Objective(nn.Module):
         extra = None if proposals.prompts is None else proposals.prompts[phrases or [0]]
         logits, _ = sam.decode(torch.stack(encoded), [row.sizes[image] for image in images] or [(1, 1)], corners, extra)
         logits = logits[: len(masks), 0]
-        reduced = [F.adaptive_avg_pool2d(mask[None].float(), logits.shape[1:]) for mask in masks]
+        reduced = [F.adaptive_avg_pool2d(mask[None].float(), logits.shape[-1]) for mask in masks]
         return mask_losses(logits, torch.cat([logits.detach()[:0], *reduced]))

@@ -23,7 +23,7 @@ from deixis.train.trainer import StageTrainer, Start
 
 
 class Pipeline:
-    """`init` is where the first of `stages` starts. Without it, that is the run's last earlier stage, or base models."""
+    """The first of `stages` starts from `init`, or else from the run's last earlier stage, or from base models."""
 
     def __init__(self, stages: Sequence[Stage], recipe: Recipe, run: RunFolder, init: str | None) -> None:
         self.stages, self.recipe, self.run = stages, recipe, run
@@ -84,7 +84,7 @@ class Pipeline:
             return demo.write_stereo_scene(self.run.data / "stereo")
         return Path(scene).expanduser() if scene else None
 
-    def _plan(self, stages: list[Stage], corpus: Corpus) -> list[StagePlan]:
+    def _plan(self, stages: Sequence[Stage], corpus: Corpus) -> list[StagePlan]:
         if "field" in self.stages and (scene := self._scene()):
             read_nerfstudio(scene)
         manifest = read_manifest(self.source) if self.source else Manifest(model=self.recipe.model)

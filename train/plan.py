@@ -49,7 +49,7 @@ class StagePlan:
                     f"it needs the {part}, which is untrained and frozen; run the earlier stages or pass --init"
                 )
 
-        per_record = np.sum(list(counts.values()), axis=0, dtype=np.int64)
+        per_record = np.stack(list(counts.values())).sum(0)
         samples = recipe.samples or math.ceil(recipe.epochs * per_record.sum())
         schedule = Schedule(per_record, recipe.batch, samples, seed)
         idle = [part for part in wanted if part not in rates]

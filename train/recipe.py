@@ -40,7 +40,7 @@ class StageRecipe(Settings):
     samples: PositiveInt | None = None  # the stage's length; if unset, `epochs` decides
     epochs: PositiveFloat = 1
     batch: PositiveInt = 32  # samples in a step, over all ranks
-    warmup: float = Field(0.03, ge=0, le=1)
+    warmup: float = Field(default=0.03, ge=0, le=1)
     weight_decay: NonNegativeFloat = 0
     clip: NonNegativeFloat = 1
     loss: LossWeights = LossWeights()

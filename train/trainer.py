@@ -101,9 +101,10 @@ class StageTrainer:
             log.validation(
                 step, {name: score["value"] for name, score in validation.scores.items()}, validation.pictures
             )
-        if self.plan.recipe.keep == "best" and (best is None or validation.merit >= best):
+        merit = validation.merit()
+        if self.plan.recipe.keep == "best" and (best is None or merit >= best):
             self._save_model(saving.best_model(self.folder, step), validation)
-            self.progress = self.progress.model_copy(update={"best_step": step, "best_score": validation.merit})
+            self.progress = self.progress.model_copy(update={"best_step": step, "best_score": merit})
         return validation
 
     def _finish(self, validation: Validation | None) -> None:

@@ -22,7 +22,6 @@ class Validation:
     scores: dict[str, Score]
     pictures: dict[str, Image.Image]
 
-    @property
     def merit(self) -> float:
         """What `keep: best` compares: the sum of the grounding and naming scores, or else minus the language loss."""
         if not self.scores.keys() & set(_RANKED_BY):

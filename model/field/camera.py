@@ -21,7 +21,7 @@ class Camera:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Camera":
-        return cls(**content | {"world_to_camera": np.array(content["world_to_camera"])})
+        return replace(cls(**content), world_to_camera=np.array(content["world_to_camera"]))
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"world_to_camera": self.world_to_camera.tolist()}

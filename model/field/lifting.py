@@ -83,7 +83,7 @@ class RegionLifter:
         return sparse.csr_array(entries, shape=(len(self.scene), camera.width * camera.height))
 
     def _shares(self, region: list[Sighting]) -> tuple[np.ndarray, np.ndarray]:
-        """The closed form of lifting: each Gaussian's blend weight inside the masks, over all that it has in their views."""
+        """Lifting in closed form: each Gaussian's blend weight inside the masks, over its total in their views."""
         inside = np.zeros(len(self.scene), np.float32)
         for sighting in region:
             inside[sighting.gaussians] += sighting.weights

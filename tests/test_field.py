@@ -1,0 +1,168 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from deixis.data import demo
+from deixis.data.nerfstudio import read_nerfstudio
+from deixis.eval.overlap import mask_iou
+from deixis.model import Camera, DeixisError, LanguageField
+from deixis.model.field import building
+from deixis.model.field.embedder import TextEmbedder
+from deixis.model.field.fusion import fuse_depth
+from deixis.model.field.gaussians import MIN_ALPHA, Blend, Gaussians
+
+# Flat panels that face the cameras, far to near: caption, colour, x range, y range (up), distance.
+PANELS = [
+    ("a brick wall", (90, 90, 90), (-9, 9), (-9, 9), 3.0),
+    ("a red apple", (255, 0, 0), (-0.6, -0.2), (0.1, 0.4), 2.0),
+    ("a blue bicycle", (0, 0, 255), (0.1, 0.5), (-0.4, -0.1), 1.5),
+]
+
+
+def photograph(x):
+    """Colour, depth in millimetres and panel numbers, as a nerfstudio camera at (x, 0, 0) sees them."""
+    rows, columns = np.mgrid[:90, :160] + 0.5
+    which = np.zeros((90, 160), int)
+    for number, (_, _, (x1, x2), (y1, y2), distance) in enumerate(PANELS):
+        across, up = x + (columns - 80) / 120 * distance, (45 - rows) / 120 * distance
+        which[(x1 < across) & (across < x2) & (y1 < up) & (up < y2)] = number
+    return (
+        np.uint8([panel[1] for panel in PANELS])[which],
+        np.uint16([1000 * panel[4] for panel in PANELS])[which],
+        which,
+    )
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    folder, frames = tmp_path_factory.mktemp("scene"), []
+    for index, x in enumerate([-0.3, 0, 0.3]):
+        colour, depth, _ = photograph(x)
+        Image.fromarray(colour).save(folder / f"{index}.png")
+        Image.fromarray(depth).save(folder / f"{index}-depth.png")
+        pose = np.eye(4) + x * np.eye(4, k=3)
+        frames.append(
+            {"file_path": f"{index}.png", "depth_file_path": f"{index}-depth.png", "transform_matrix": pose.tolist()}
+        )
+    camera = {"w": 160, "h": 90, "fl_x": 120, "fl_y": 120, "cx": 80, "cy": 45}
+    (folder / "transforms.json").write_text(json.dumps(camera | {"frames": frames}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def field(scene, tmp_path_factory):
+    """With true masks and captions in place of the models', and the real text embedder."""
+
+    def masks(image, *_):
+        return torch.stack([torch.from_numpy((np.array(image) == panel[1]).all(2)) * 2.0 - 1 for panel in PANELS])
+
+    def describe(image, regions):
+        names = {panel[1]: panel[0] for panel in PANELS}
+        return [names[tuple(np.array(image)[region.data][0])] for region in regions]
+
+    model = SimpleNamespace(require=lambda *_: None, encode=lambda image: image, describe=describe)
+    settings, folder = building.FieldSettings(), tmp_path_factory.mktemp("field")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "automatic_masks", masks)
+        building.build_field(read_nerfstudio(scene), model, TextEmbedder(settings.embedder), settings).save(folder)
+    return LanguageField.load(folder)
+
+
+def test_masks_of_one_thing_become_one_region(field):
+    assert [(region.caption, len(region.captions_by_view)) for region in field.regions] == [(p[0], 3) for p in PANELS]
+
+
+@pytest.mark.parametrize("text, number", [("fruit", 1), ("a bike", 2)])
+def test_a_query_finds_its_object_in_3d_and_in_any_view(field, text, number):
+    caption, _, (x1, x2), (y1, y2), distance = PANELS[number]
+    (match,) = field.query(text)
+    assert match.caption == caption
+    np.testing.assert_allclose(match.bounds, [(x1, y1, -distance), (x2, y2, -distance)], atol=0.04)
+    unseen = Camera(160, 90, 120, 120, 80, 45, np.diag([1.0, -1, -1, 1]) - 0.15 * np.eye(4, k=3))
+    for view, x in [("0.png", -0.3), (unseen, 0.15)]:
+        drawn, truth = field.render(text, view), photograph(x)[2] == number
+        assert mask_iou(drawn.mask, truth) > 0.7 and truth.flat[drawn.relevancy.argmax()]
+
+
+def test_an_absent_thing_gives_nothing(field):
+    assert field.query("a saxophone") == [] and not field.render("a saxophone", "1.png").mask.any()
+    with pytest.raises(DeixisError, match=r"no view 'x\.png'"):
+        field.render("fruit", "x.png")
+
+
+def test_a_camera_that_faces_away_sees_nothing(field):
+    assert not field.render("fruit", Camera(16, 9, 12, 12, 8, 4, np.eye(4))).relevancy.any()
+
+
+def test_what_other_views_see_through_is_dropped(scene):
+    views = read_nerfstudio(scene)
+    Image.fromarray(
+        np.where(np.pad(np.ones((4, 4)), ((30, 56), (78, 78))), 1000, photograph(0)[1]).astype("uint16")
+    ).save(scene / "ghost.png")
+    views[1] = type(views[1])("1.png", views[1].camera, views[1].image_path, scene / "ghost.png")
+    assert fuse_depth(views).means[:, 2].max() == pytest.approx(-1.5, abs=0.01)
+
+
+def test_sparse_blending_equals_plain_front_to_back_compositing():
+    torch.manual_seed(0)
+    means = torch.randn(40, 3) * 0.7 + torch.tensor([0, 0, 3.0])
+    scene = Gaussians(means, 0.03 + 0.2 * torch.rand(40, 3), torch.randn(40, 4), torch.rand(40), torch.rand(40, 3))
+    camera = Camera(24, 16, 20, 22, 11, 9, np.eye(4))
+    centres, depths = camera.project(means)
+    pixels = torch.cartesian_prod(torch.arange(16), torch.arange(24)).flip(1) + 0.5
+    colours = scene.colours.clone().requires_grad_()
+    total, clear = torch.zeros(len(pixels), 3), torch.ones(len(pixels))
+    for index in depths.argsort():
+        offsets = pixels - centres[index]
+        alpha = scene.opacities[index] * torch.exp(
+            -0.5 * (offsets @ scene.footprints(camera)[index].inverse() * offsets).sum(1)
+        )
+        alpha = alpha.clamp_max(0.99) * (alpha >= MIN_ALPHA)
+        total, clear = total + (clear * alpha)[:, None] * colours[index], clear * (1 - alpha)
+    plain, fast = (total / (1 - clear).clamp_min(0.25)[:, None]).view(16, 24, 3), Blend.of(scene, camera).draw(colours)
+    torch.testing.assert_close(fast, plain, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one.square().sum(), colours) for one in (fast, plain)), atol=1e-2, rtol=1e-3
+    )
+
+
+def test_projection_round_trips_through_a_lens():
+    pose = np.eye(4)
+    pose[:3] = np.c_[Rotation.from_rotvec([0.3, -1, 0.2]).as_matrix(), [1, 2, 3]]
+    camera = Camera(200, 100, 180, 170, 95, 52, pose, (0.1, -0.05, 0.004, -0.003, 0.01))
+    pixels, depths = torch.tensor([[0.0, 0], [199, 20], [95, 52]]), torch.tensor([1.0, 2, 3])
+    torch.testing.assert_close(camera.project(camera.unproject(pixels, depths)), (pixels, depths), atol=1e-2, rtol=0)
+    radial = Camera(200, 100, 100, 100, 0, 0, np.eye(4), (0.2, 0, 0, 0, 0))
+    assert radial.project(torch.tensor([[1.0, 0, 2]]))[0].tolist() == [[pytest.approx(52.5), 0]]
+
+
+def test_the_stereo_pair_agrees_with_itself(tmp_path):
+    left, right = read_nerfstudio(demo.write_stereo_scene(tmp_path / "stereo"))
+    camera = right.camera.reduced(320)
+    drawn = Blend.of(gaussians := fuse_depth([left]), camera).draw(gaussians.colours).numpy()
+    errors = [np.median(np.abs(drawn - np.array(view.image().resize(camera.size)) / 255)) for view in (right, left)]
+    assert errors[0] < 0.04 and errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"file_path": "lost.png"}, r"lost\.png does not exist"),
+        ({"transform_matrix": [[float("nan")] * 4] * 4}, "transform_matrix"),
+        ({"transform_matrix": [[0] * 4] * 4}, "not a rotation"),
+        ({"camera_model": "OPENCV_FISHEYE"}, "camera_model"),
+    ],
+)
+def test_bad_frames_are_named(scene, tmp_path, change, cause):
+    path = shutil.copytree(scene, tmp_path / "scene") / "transforms.json"
+    content = json.loads(path.read_text())
+    content["frames"][1] |= change
+    path.write_text(json.dumps(content))
+    with pytest.raises(DeixisError, match=f"frame 2: .*{cause}"):
+        read_nerfstudio(path)
