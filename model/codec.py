@@ -1,8 +1,8 @@
 """Conversations to token ids, and generated ids back to text."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from deixis.model.config import Style
@@ -52,7 +52,9 @@ class Codec:
         A finished conversation that is too long loses whole turns from its end.
         """
         text = self._image_opening if size else self.template.text_opening
-        answers, regions, mentions = [], [], []  # type: list[tuple[int, int]], list[Region], list[Mention]
+        answers: list[tuple[int, int]] = []
+        regions: list[Region] = []
+        mentions: list[Mention] = []
         for number, turn in enumerate(conversation):
             text += self.template.before_question if number else ""
             text = self._write(text, turn.question, size) + self.template.before_answer
@@ -95,21 +97,23 @@ class Codec:
         ends = [index for index, token in enumerate(ids) if token == self.phrase_end]
         return list(zip(starts, ends, strict=False))
 
-    def _write(self, text: str, parts: Any, size: Size | None) -> str:
-        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
-            if is_text:
-                text += self._as_text("".join(run))
+    def _write(self, text: str, parts: Sequence[str | Region | Mention], size: Size | None) -> str:
+        # Neighbouring strings are escaped together, since a control token could straddle them.
+        plain = ""
+        for part in parts:
+            if isinstance(part, str):
+                plain += part
                 continue
             if size is None:
                 raise DeixisError("regions and grounded phrases need an image")
-            for part in run:
-                text = text + self._region(part, size) if isinstance(part, Region) else self._mention(text, part, size)
-        return text
-
-    def _region(self, region: Region, size: Size) -> str:
-        bounds = region.bounds(size)
-        coordinates = write_coordinates(bounds[:2] if region.kind == "point" else bounds, size)
-        return f"{self._as_text(region.name)} {coordinates}{REGION}"
+            if isinstance(part, Region):
+                bounds = part.bounds(size)
+                coordinates = write_coordinates(bounds[:2] if part.kind == "point" else bounds, size)
+                text += f"{self._as_text(plain + part.name)} {coordinates}{REGION}"
+            else:
+                text = self._mention(text + self._as_text(plain), part, size)
+            plain = ""
+        return text + self._as_text(plain)
 
     def _mention(self, text: str, mention: Mention, size: Size) -> str:
         # The space moves inside the marker, so the phrase has the tokens that it has in plain text.

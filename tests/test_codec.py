@@ -1,7 +1,7 @@
 import pytest
 import transformers
 from helpers import build_network
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from deixis.model import DeixisError, Region
@@ -24,7 +24,7 @@ def codec(request, tiny):
     processor = transformers.AutoProcessor.from_pretrained(
         request.param if "/" in request.param else tiny(request.param)
     )
-    return Codec(processor, "<image>", 16, "seg", 400)
+    return Codec(processor, "<image>", 16, "seg", 2000)
 
 
 def test_supervised_tokens_are_exactly_the_answers(codec):
@@ -44,13 +44,11 @@ def test_a_prompt_is_the_start_of_its_training_sample(codec):
     assert tokens.is_answer[len(prompt) - 1 : len(prompt) + 1] == [False, True]
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            ["<seg>", "<g_s>", "<g_e>", "<image>", "<region>", "</s>", "<end_of_utterance>", "<se", "g>", "é"]
-        )
-    )
-)
+TYPED = ["<seg>", "<g_s>", "<g_e>", "<image>", "<region>", "</s>", "<end_of_utterance>", "<se", "g>", "é"]
+
+
+@given(st.lists(st.sampled_from(TYPED), max_size=8))
+@example(pieces=["g>", "<se"])
 def test_users_text_stays_text(codec, pieces):
     def controls(parts):
         region = Region.point(1, 1, name="".join(parts))
@@ -62,7 +60,7 @@ def test_users_text_stays_text(codec, pieces):
 
 
 def test_a_long_conversation_loses_whole_turns_with_their_targets(codec):
-    tokens = codec.encode([CHAT[0], Turn(["Tell me."], [Mention("a", []), " word" * 500])], SIZE, finished=True)
+    tokens = codec.encode([CHAT[0], Turn(["Tell me."], [Mention("a", []), " word" * 2000])], SIZE, finished=True)
     assert tokens.ids == codec.encode(CHAT[:1], SIZE, finished=True).ids
     assert [mention.phrase for mention in tokens.mentions] == ["tall man", "dogs"]
 

@@ -11,7 +11,8 @@ def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     picture().transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
-    assert load_image(tmp_path / "a.png") == picture() == load_image(Image.open(tmp_path / "a.png"))
+    for source in (tmp_path / "a.png", Image.open(tmp_path / "a.png")):
+        assert np.array_equal(load_image(source), picture())
 
 
 def test_every_form_of_one_grey_image_is_the_same(tmp_path):

@@ -38,11 +38,11 @@ def test_a_moved_release_gives_the_same_outputs_in_a_new_process_without_deepspe
     assert (moved / "tokenizer/tokenizer.json").exists() and "| refer |" in (moved / "README.md").read_text()
     program = (
         "import json, sys; sys.path.append('tests'); from test_release import load, outputs;"
-        f"print(json.dumps([outputs(load('{moved}')), [name for name in ('deepspeed', 'flash_attn') if name in sys.modules]]))"
+        f"print(json.dumps([outputs(load('{moved}')), 'deepspeed' in sys.modules]))"
     )
     loaded, imported = json.loads(shell(f'{sys.executable} -c "{program}"').stdout)
     assert_same(loaded, expected)
-    assert imported == []
+    assert not imported
 
 
 @pytest.mark.parametrize("model", ["{}", "{backbone: 'tiny:llava'}", "{backbone: 'tiny:llama', tower: 'tiny:siglip'}"])

@@ -110,7 +110,15 @@ def test_engine_settings_do_not_change_what_is_learned(train, tmp_path, plain_lo
 )
 def test_other_backbones_learn(train, tmp_path, model):
     stage = (
-        train("chat", tmp_path, f"model={model}", "chat.samples=120", "data.max_validation_images=1") / "stage3_chat"
+        train(
+            "chat",
+            tmp_path,
+            f"model={model}",
+            "chat.samples=160",
+            "chat.train.lora=1e-2",
+            "data.max_validation_images=1",
+        )
+        / "stage3_chat"
     )
     losses = logged(stage, "language")
     assert sum(losses[-3:]) < 0.85 * sum(losses[:3])

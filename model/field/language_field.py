@@ -20,9 +20,10 @@ from deixis.model.files import atomic_folder, read_versioned_json, write_json
 from deixis.model.tensors import TensorReader, write_tensors
 
 FORMAT_VERSION = 1
-# A region matches when the query is closer to it than all of these are, as in LERF.
+# Relevancy is over 0.5 when the query is closer to a region than all of these are, as in LERF.
 _CANONICAL = ("object", "things", "stuff", "texture")
 _SHARPNESS = 10
+_MIN_RELEVANCY = 0.6
 _RUNNER_UP_GAP = 0.15  # a region this much less similar than the best one is a different thing
 
 Point = tuple[float, float, float]
@@ -136,5 +137,5 @@ class LanguageField:
         if not text.strip():
             raise DeixisError("the query is empty")
         similarity = self.embeddings @ self.embedder([text])[0]
-        matched = (similarity > self._baseline) & (similarity >= similarity.max() - _RUNNER_UP_GAP)
-        return torch.sigmoid(_SHARPNESS * (similarity - self._baseline)), matched
+        relevancy = torch.sigmoid(_SHARPNESS * (similarity - self._baseline))
+        return relevancy, (relevancy >= _MIN_RELEVANCY) & (similarity >= similarity.max() - _RUNNER_UP_GAP)
