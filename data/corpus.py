@@ -1,17 +1,23 @@
-"""Label files prepared once as memory-mapped `datasets` tables, split by image."""
+"""A recipe's data, prepared once as a memory-mapped `datasets` table: mixed, split by image, and free of leaks."""
 
 import shutil
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
 import datasets
 import numpy as np
 import xxhash
-from pydantic import Field, NonNegativeInt, PositiveInt
+from datasets.arrow_writer import ArrowWriter
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from deixis.data import demo
-from deixis.data.records import SCHEMA, Record
-from deixis.data.sources import find_label_files, read_records
+from deixis.data.identity import ImageSet
+from deixis.data.images import ImageFinder
+from deixis.data.records import SCHEMA, Record, new_record
+from deixis.data.sources import Source, find_labels, merge_records
 from deixis.data.tasks import count_available
 from deixis.model.config import Settings
 from deixis.model.errors import DeixisError
@@ -20,10 +26,23 @@ from deixis.model.files import atomic_folder, hash_files, read_json, write_json
 _TABLE_VERSION = 1  # raise it when records or their counts change, so that old tables are prepared again
 
 
+class SourceSettings(Settings):
+    path: str  # a label file or a folder
+    weight: PositiveFloat = 1  # how often its images come in an epoch
+    images: str | None = None
+    classes: str | None = None
+
+
+Sources = list[Annotated[SourceSettings, BeforeValidator(lambda one: {"path": one} if isinstance(one, str) else one)]]
+
+
 class DataSettings(Settings):
-    train: list[str] = []  # noqa: RUF012  # label files, or folders of them
-    validation: list[str] = []  # noqa: RUF012  # with none, here or in a folder above, images are held out
-    images: str | None = None  # the folder of images, if it is not beside the labels
+    train: Sources = []  # noqa: RUF012
+    validation: Sources = []  # noqa: RUF012  # with none, here or in a folder above, images are held out
+    evaluation: Sources = []  # noqa: RUF012  # benchmarks, whose images are never trained on
+    images: str | None = None  # for sources that name none
+    classes: str | None = None
+    balance: float = Field(default=0, ge=0, le=1)  # a class in less than this share of images is repeated
     validation_share: float = Field(default=0.1, ge=0, lt=1)
     max_images: PositiveInt | None = None  # train on a fixed random slice
     max_validation_images: NonNegativeInt = 64
@@ -31,84 +50,143 @@ class DataSettings(Settings):
 
 @dataclass(frozen=True)
 class Corpus:
-    train: datasets.Dataset  # records, with a column `available` from `count_available`
+    folder: Path
+    train: datasets.Dataset  # records, with the columns `repeats` and `available`
     validation: datasets.Dataset
-    vocabularies: list[list[str]]
     fingerprint: str  # of the label files' contents and the settings that choose among them
+    removed: int  # training records whose image is one of validation or evaluation
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
         notes = read_json(folder / "corpus.json")
-        table = datasets.load_from_disk(folder / "records").data
         train, validation = (
-            datasets.Dataset(rows) for rows in (table.slice(0, notes["train"]), table.slice(notes["train"]))
+            datasets.Dataset.from_file(str(folder / f"{name}.arrow")) for name in ("train", "validation")
         )
-        return cls(train, validation, notes["vocabularies"], notes["fingerprint"])
+        return cls(folder, train, validation, notes["fingerprint"], notes["removed"])
 
-    def vocabulary(self, record: Record) -> list[str]:
-        return [] if record["vocabulary"] is None else self.vocabularies[record["vocabulary"]]
+    def images(self) -> ImageSet:
+        """Those of `train`."""
+        return ImageSet.read(self.folder / "images.json")
 
 
 def available(records: datasets.Dataset, name: str) -> np.ndarray:
     """[records]: one of the counts of `count_available`."""
-    return records.data.column("available").combine_chunks().field(name).to_numpy()
+    return np.concatenate([np.zeros(0, int), *(chunk.field(name) for chunk in records.data.column("available").chunks)])
 
 
-def prepare_corpus(settings: DataSettings, folder: Path) -> Path:
-    """Read and check the label files unless `folder` already holds them. The result is for `Corpus.open`."""
-    train_files, validation_files = _label_files(settings, folder)
-    images = Path(settings.images).expanduser().resolve() if settings.images else None
-    choice = settings.model_dump_json(exclude={"train", "validation", "images"})
-    fingerprint = _hash(hash_files(train_files), hash_files(validation_files), choice)
-    prepared = folder / f"table-{_hash(fingerprint, train_files, validation_files, images, _TABLE_VERSION)}"
+def prepare_corpus(settings: DataSettings, folder: Path, tower_side: int) -> Path:
+    """Read and check the labels unless `folder` already holds them. The result is for `Corpus.open`."""
+    if not settings.train:
+        raise DeixisError("this recipe has no data of its own; pass --data with a label file or a folder")
+    groups = {role: _sources(settings, role, folder) for role in ("train", "validation", "evaluation")}
+    contents = {role: [(_hash_source(source), weight) for source, weight in group] for role, group in groups.items()}
+    fingerprint = _hash(contents, settings.model_dump_json(exclude={*groups, "images", "classes"}))
+    prepared = folder / f"table-{_hash(fingerprint, groups, tower_side, _TABLE_VERSION)}"
     if prepared.exists():
         return prepared
 
-    vocabularies: list[list[str]] = []
-    train = _shuffled(read_records(train_files, images, vocabularies))
-    validation = _shuffled(read_records(validation_files, images, vocabularies))
-    if not validation_files and settings.validation_share and len(train) > 1:
-        held = max(1, int(settings.validation_share * len(train)))
-        validation = [record for record in train if record["image"]][: min(held, settings.max_validation_images)]
-    held_out = {record["image"] for record in validation} - {None}
-    train = [record for record in train if record["image"] not in held_out][: settings.max_images]
-    validation = validation[: settings.max_validation_images]
-    if not train:
-        raise DeixisError(f"{train_files[0]}: no record is left to train on")
-
-    rows = [{**record, "available": count_available(record, vocabularies)} for record in train + validation]
-    counts = dict.fromkeys(count_available(train[0], vocabularies), datasets.Value("int32"))
-    table = datasets.Dataset.from_list(rows, datasets.Features(**SCHEMA, available=counts))
+    train, weights, validation, removed = _split(settings, groups)
+    repeats = np.array(weights) * _balance(train, settings.balance)
     for stale in folder.glob("table-*"):
         shutil.rmtree(stale)
-    datasets.disable_progress_bars()
     with atomic_folder(prepared) as draft:
-        table.save_to_disk(draft / "records")
-        write_json(
-            draft / "corpus.json", {"train": len(train), "vocabularies": vocabularies, "fingerprint": fingerprint}
-        )
+        _write_table(draft / "train.arrow", train, repeats, tower_side)
+        _write_table(draft / "validation.arrow", validation, np.ones(len(validation)), tower_side)
+        write_json(draft / "images.json", ImageSet().add(train).to_json())
+        write_json(draft / "corpus.json", {"fingerprint": fingerprint, "removed": removed})
     return prepared
 
 
-def _label_files(settings: DataSettings, folder: Path) -> tuple[list[Path], list[Path]]:
-    if not settings.train:
-        raise DeixisError("this recipe has no data of its own; pass --data with a label file or a folder")
-    train, validation = [], []
-    for source in settings.train:
-        path = demo.write_photographs(folder / "demo") if source == demo.PHOTOGRAPHS else Path(source).expanduser()
-        for_training, for_validation = find_label_files(path)
-        train += for_training
-        validation += for_validation
-    for source in settings.validation:
-        unmarked, marked = find_label_files(Path(source).expanduser())
-        validation += marked or unmarked
-    return [*dict.fromkeys(path.resolve() for path in train)], [*dict.fromkeys(path.resolve() for path in validation)]
+def _sources(settings: DataSettings, role: str, folder: Path) -> list[tuple[Source, float]]:
+    sources = []
+    for one in getattr(settings, role):
+        path = demo.write_photographs(folder / "demo") if one.path == demo.PHOTOGRAPHS else Path(one.path)
+        images, classes = (
+            Path(p).expanduser().resolve() if p else None
+            for p in (one.images or settings.images, one.classes or settings.classes)
+        )
+        found = find_labels(path.expanduser().resolve(), everywhere=role == "evaluation")
+        sources += [(Source(labels, images, classes), one.weight) for labels in found]
+    return list(dict.fromkeys(sources))
 
 
-def _shuffled(records: list[Record]) -> list[Record]:
+def _hash_source(source: Source) -> tuple[str, str | None]:
+    return hash_files([*source.labels.files(), *filter(None, [source.classes])]), source.labels.split
+
+
+def _split(
+    settings: DataSettings, groups: dict[str, list[tuple[Source, float]]]
+) -> tuple[list[Record], list[float], list[Record], int]:
+    """Training records with their weights, validation records, and how many records a leak removed."""
+    by_weight: dict[float, list[Record]] = {}
+    for source, weight in groups["train"]:
+        # A test file's photographs need not be here for it to keep them out.
+        records = _read_identities(source) if source.labels.split == "test" else source.read()[1]
+        by_weight.setdefault(weight, []).extend(records)
+    weighted = _shuffled((record, weight) for weight, records in by_weight.items() for record in merge_records(records))
+    given = [record for source, _ in groups["validation"] for record in source.read()[1]]
+    validation = [record for record in given if record["split"] == "validation"] or given
+    validation = merge_records([*validation, *(record for record, _ in weighted if record["split"] == "validation")])
+
+    held_out = ImageSet().add([*validation, *(record for record, _ in weighted if record["split"] == "test")])
+    for source, _ in groups["evaluation"]:
+        held_out.add(record for record in _read_identities(source) if record["split"] != "train")
+    candidates = [pair for pair in weighted if pair[0]["split"] in (None, "train")]
+    train = [pair for pair in candidates if pair[0] not in held_out]
+    removed = len(candidates) - len(train)
+
+    if not validation and settings.validation_share and len(train) > 1:
+        count = min(max(1, int(settings.validation_share * len(train))), settings.max_validation_images)
+        validation = [record for record, _ in train if record["image"]][:count]
+        held_out = ImageSet().add(validation)
+        train = [pair for pair in train if pair[0] not in held_out]
+    if not (train := train[: settings.max_images]):
+        raise DeixisError(
+            f"{settings.train[0].path}: no record is left to train on; {removed} were validation or evaluation images"
+        )
+    validation = [record for record, _ in _shuffled((record, 1) for record in validation)][
+        : settings.max_validation_images
+    ]
+    return [record for record, _ in train], [weight for _, weight in train], validation, removed
+
+
+def _read_identities(source: Source) -> list[Record]:
+    """A benchmark's records, for their images alone. Each must be known by a COCO id or by its file."""
+    finder = ImageFinder(source.labels.path, source.images)
+    records = list(Source(source.labels, find_images=False).read()[1])
+    for record in records:
+        if record["image"]:
+            try:
+                record["image"] = str(finder.find(record["image"]))
+            except DeixisError as error:
+                if record["coco_id"] is None:
+                    raise DeixisError(f"{record['origin']}: {error}") from None
+        record["size"], record["objects"], record["chats"] = None, [], []
+    return records
+
+
+def _balance(records: list[Record], threshold: float) -> np.ndarray:
+    """LVIS's repeat factors: an image comes as often as its rarest class asks for."""
+    names = [{one["name"] for one in record["objects"]} - {None} for record in records]
+    counts = Counter(name for some in names for name in some)
+    return np.array([max([1, *((threshold * len(records) / counts[name]) ** 0.5 for name in some)]) for some in names])
+
+
+def _write_table(path: Path, records: list[Record], repeats: np.ndarray, tower_side: int) -> None:
+    counts = dict.fromkeys(count_available(new_record("", None), tower_side), datasets.Value("int32"))
+    features = datasets.Features(**SCHEMA, repeats=datasets.Value("float64"), available=counts)
+    with ArrowWriter(features=features, path=str(path), writer_batch_size=2000) as writer:
+        for record, repeat in zip(records, repeats, strict=True):
+            writer.write({**record, "repeats": repeat, "available": count_available(record, tower_side)})
+        writer.finalize()
+
+
+def _shuffled(weighted: Iterable[tuple[Record, float]]) -> list[tuple[Record, float]]:
     """An order that depends on neither the seed nor where the files lie."""
-    return sorted(records, key=lambda record: _hash(Path(record["image"]).name if record["image"] else record["chats"]))
+    return sorted(
+        weighted, key=lambda pair: _hash(Path(pair[0]["image"]).name if pair[0]["image"] else pair[0]["chats"])
+    )
 
 
-def _hash(*values: object) -> str:
+def _hash(*values: Any) -> str:
     return xxhash.xxh3_64_hexdigest(repr(values).encode())

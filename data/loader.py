@@ -7,16 +7,15 @@ import datasets
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from deixis.data.corpus import Corpus
 from deixis.data.feature_cache import EncoderFeed, EncoderInput
+from deixis.data.images import open_record_image
 from deixis.data.records import Record
 from deixis.data.schedule import Schedule, Visit
-from deixis.data.tasks import SampleMaker, Task
+from deixis.data.tasks import SampleMaker, Sampling
 from deixis.model.codec import Codec, Tokens
 from deixis.model.config import SamplerSettings
-from deixis.model.drawing import draw_marks
 from deixis.model.errors import DeixisError, blame
-from deixis.model.image import hash_image, load_image
+from deixis.model.image import hash_image
 from deixis.model.row import Group, Row, pack
 
 
@@ -36,26 +35,11 @@ class _Loaded:
     origin: str
 
 
-def open_record_image(record: Record) -> Image.Image | None:
-    if record["image"] is None:
-        return None
-    image = load_image(record["image"])
-    if record["size"] and list(image.size) != record["size"]:
-        raise DeixisError(
-            f"the labels are for a width and height of {record['size']}, but {record['image']} is {list(image.size)} "
-            "as displayed, after any EXIF rotation"
-        )
-    return image
-
-
 @dataclass(frozen=True)
 class StepLoader(Dataset[list[Batch] | DeixisError]):
-    corpus: Corpus
-    records: datasets.Dataset  # one of its two tables
+    records: datasets.Dataset
     schedule: Schedule
-    quotas: Mapping[Task, int]
-    masks_per_image: int
-    snaps: bool
+    sampling: Sampling
     codec: Codec
     sampler: SamplerSettings
     feeds: Mapping[str, EncoderFeed]  # the encoders that this stage uses
@@ -93,19 +77,16 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
         record: Record = self.records[visit.record]
         with blame(record["origin"]):
             image = open_record_image(record)
-            seed = self.schedule.seed, visit.record
-            maker = SampleMaker(
-                record, self.corpus.vocabulary(record), seed, visit.epoch, self.masks_per_image, self.snaps
-            )
-            samples = maker.make(self.quotas)[visit.start : visit.stop]
-            size = image.size if image else None
-            for marked in (False, True):
-                some = [sample for sample in samples if bool(sample.marks) == marked]
-                if some:
-                    tokens = [self.codec.encode(sample.conversation, size, finished=True) for sample in some]
-                    picture = draw_marks(image, some[0].marks) if image and marked else image
-                    inputs = self._inputs(picture, tokens, recurs=not marked) if picture else {}
-                    yield _Loaded(Group.of(size, tokens, self.codec), inputs, record["origin"])
+            maker = SampleMaker(record, self.sampling, (self.schedule.seed, visit.record), visit.number)
+            samples = maker.make()[visit.start : visit.stop]
+            for view in dict.fromkeys(sample.view for sample in samples):
+                picture = view.apply(image) if image else None
+                size = picture.size if picture else None
+                tokens = [
+                    self.codec.encode(one.conversation, size, finished=True) for one in samples if one.view == view
+                ]
+                inputs = self._inputs(picture, tokens, view.recurs) if picture else {}
+                yield _Loaded(Group.of(size, tokens, self.codec), inputs, record["origin"])
 
     def _inputs(self, image: Image.Image, tokens: list[Tokens], recurs: bool) -> dict[str, EncoderInput]:
         regions = [region for one in tokens for region in one.regions]

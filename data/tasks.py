@@ -1,14 +1,18 @@
 """Turning a record into training samples. A sample is one conversation, and a task is one kind of them."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
+from PIL import Image, ImageOps
 
-from deixis.data.masks import decode_mask, inner_points
-from deixis.data.records import Exchange, LabelledObject, Record
+from deixis.data.masks import decode_mask
+from deixis.data.mirroring import mirror
+from deixis.data.pointing import drawn_region, point_at, whole_shape
+from deixis.data.records import Chat, Exchange, Pointer, Record, objects_by_name, single_objects, size_of
+from deixis.data.synthesis import instructions, robustness
+from deixis.data.synthesis.words import pick
 from deixis.model.conversation import (
     CAPTION_PROMPTS,
     GROUNDING_REQUEST,
@@ -17,184 +21,241 @@ from deixis.model.conversation import (
     Target,
     Turn,
     describe_turn,
+    fill_placeholders,
     locate_turn,
 )
+from deixis.model.drawing import draw_marks
 from deixis.model.markup import write_mark
 from deixis.model.region import Region
+from deixis.model.tiling import Window, side_for, tile_sides
 
-Task = Literal["caption", "chat", "locate", "absent", "presence", "grounded_caption", "region", "marks"]
+Task = Literal[
+    "caption",
+    "chat",
+    "grounded_chat",
+    "region_chat",
+    "locate",
+    "absent",
+    "expression",
+    "tile",
+    "presence",
+    "grounded_caption",
+    "region",
+    "marks",
+]
 TASKS: tuple[Task, ...] = get_args(Task)
-PHRASE_TASKS: set[Task] = {"locate", "absent", "presence", "grounded_caption"}
+PHRASE_TASKS: set[Task] = {"grounded_chat", "locate", "absent", "expression", "tile", "presence", "grounded_caption"}
+REGION_TASKS: set[Task] = {"region", "region_chat"}
 
 _MAX_MARKS = 6
-_MAX_LISTED = 6
+_EMPTY_TILES = 0.2  # the share cut anywhere: at inference most tiles hold nothing
+_MIN_VISIBLE = 0.25  # of an object's box, for it to count as in a tile
+
+
+@dataclass(frozen=True)
+class View:
+    """How the model is shown a record's image."""
+
+    mirrored: bool = False
+    window: Window | None = None
+    marks: tuple[Region, ...] = ()
+
+    @property
+    def recurs(self) -> bool:
+        """Whether the same picture will come again, so that its features are worth keeping."""
+        return not self.window and not self.marks
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        image = ImageOps.mirror(image) if self.mirrored else image
+        return draw_marks(image, self.marks) if self.marks else image.crop(self.window) if self.window else image
 
 
 @dataclass(frozen=True)
 class Sample:
+    task: Task
     conversation: Conversation
-    marks: Sequence[Region] = ()  # to be numbered on the image
+    view: View
 
 
-def single_objects(record: Record) -> list[LabelledObject]:
-    return [one for one in record["objects"] if not one["crowd"]]
+@dataclass(frozen=True)
+class Sampling:
+    """What a stage makes of each record."""
+
+    quotas: Mapping[Task, int] = field(default_factory=dict)
+    masks: int = 0  # at most this many targets of a visit carry their mask
+    snaps: bool = False  # half the clicks and boxes go through SAM
+    flips: bool = False
+    tower_side: int = 512
 
 
-def objects_by_name(record: Record) -> dict[str, list[LabelledObject]]:
-    """The names whose every instance is labelled. A crowd hides some, so it rules its name out."""
-    crowded = {one["name"] for one in record["objects"] if one["crowd"]}
-    named: dict[str, list[LabelledObject]] = {}
-    for one in record["objects"]:
-        if one["name"] not in crowded:
-            named.setdefault(one["name"], []).append(one)
-    return named
+def count_available(record: Record, tower_side: int) -> dict[str, int]:
+    """How many different samples each task can make of `record`; also its masks, and its region chats that ground."""
+    counts: dict[str, int] = {task: len(subjects) for task, subjects in _subjects(record, tower_side).items()}
+    counts["masks"] = sum(one["mask"] is not None for one in record["objects"] if not one["crowd"])
+    counts["region_links"] = sum(chat["grounded"] for chat in record["chats"] if _has_regions(chat))
+    return counts
 
 
-def absent_names(record: Record, vocabulary: Sequence[str]) -> list[str]:
-    present = {one["name"] for one in record["objects"]}
-    return [name for name in vocabulary if name not in present]
+def _has_regions(chat: Chat) -> bool:
+    return any(turn["regions"] for turn in chat["turns"])
 
 
-def count_available(record: Record, vocabularies: Sequence[Sequence[str]]) -> dict[str, int]:
-    """How many different samples each task can make of `record`, and how many masks it has."""
-    subjects = _subjects(record, () if record["vocabulary"] is None else vocabularies[record["vocabulary"]])
-    counts: dict[str, int] = {task: len(subjects[task]) for task in TASKS}
-    return counts | {"masks": sum(one["mask"] is not None for one in single_objects(record))}
+def _small_objects(record: Record, tower_side: int) -> list[int]:
+    sides = tile_sides(size_of(record), tower_side) if record["objects"] else []
+    named = objects_by_name(record).values() if sides else ()
+    return [index for indices in named for index in indices if side_for(record["objects"][index]["box"], sides)]
 
 
-def _subjects(record: Record, vocabulary: Sequence[str]) -> dict[Task, Sequence[Any]]:
+def _subjects(record: Record, tower_side: int) -> dict[Task, Sequence[Any]]:
     """What the samples of each task can be about."""
-    present, absent, singles = list(objects_by_name(record)), absent_names(record, vocabulary), single_objects(record)
+    present, absent, singles = list(objects_by_name(record)), record["absent"], single_objects(record)
+    named = [index for index in singles if record["objects"][index]["name"]]
+    plain = [chat for chat in record["chats"] if not _has_regions(chat)]
     return {
         "caption": record["captions"],
-        "chat": record["chats"],
+        "chat": [chat for chat in plain if not chat["grounded"]],
+        "grounded_chat": [chat for chat in plain if chat["grounded"]],
+        "region_chat": [chat for chat in record["chats"] if _has_regions(chat)],
         "locate": present,
         "absent": absent,
+        "expression": [(index, text) for index, one in enumerate(record["objects"]) for text in one["expressions"]],
+        "tile": range(len(present) + len(absent)) if _small_objects(record, tower_side) else [],
         "presence": [True] * len(present) + [False] * min(len(absent), len(present)),
-        "grounded_caption": (record["captions"] or [""]) if present else [],
+        "grounded_caption": range(max(1, len(record["captions"]))) if present else [],
         "region": singles,
-        "marks": range(min(len(singles), _MAX_MARKS)) if len(singles) > 1 else [],
+        "marks": range(min(len(named), _MAX_MARKS)) if len(named) > 1 else [],
     }
 
 
 class SampleMaker:
-    """The samples of one visit to a record. They depend on the record, `seed` and `epoch` alone."""
+    """The samples of one visit to a record. They depend on the record, `seed` and the visit's number alone."""
 
-    def __init__(
-        self, record: Record, vocabulary: Sequence[str], seed: Sequence[int], epoch: int, masks: int, snaps: bool
-    ) -> None:
-        """At most `masks` targets carry their mask. With `snaps`, half the clicks and boxes go through SAM."""
-        self._record, self._vocabulary, self._seed, self._epoch = record, vocabulary, seed, epoch
-        self._rng = np.random.default_rng([*seed, epoch, 1])
-        self._masks_left, self._snaps = masks, snaps
-        self._named = objects_by_name(record)
-        width, height = record["size"] or (0, 0)
-        self._size = width, height
-        self._marked: list[tuple[Region, str]] = []
+    def __init__(self, record: Record, sampling: Sampling, seed: Sequence[int], visit: int) -> None:
+        self._sampling, self._seed, self._visit = sampling, seed, visit
+        self._rng = np.random.default_rng([*seed, visit, 1])
+        mirrored = mirror(record) if sampling.flips and self._rng.random() < 0.5 else None
+        self._record, self._view = mirrored or record, View(mirrored=mirrored is not None)
+        self._objects, self._named = self._record["objects"], objects_by_name(self._record)
+        self._masks_left = sampling.masks
 
-    def make(self, quotas: Mapping[Task, int]) -> list[Sample]:
-        """Up to its quota from each task. Later epochs go on where this one stopped, so all subjects get their turn."""
+    def make(self) -> list[Sample]:
+        """Up to its quota from each task. Later visits go on where this one stopped, so all subjects get their turn."""
         samples = []
-        for task, subjects in _subjects(self._record, self._vocabulary).items():
-            count = min(quotas.get(task, 0), len(subjects))
-            order = np.random.default_rng(self._seed).permutation(len(subjects))
-            for turn in range(self._epoch * count, (self._epoch + 1) * count):
-                conversation = getattr(self, f"_{task}")(subjects[order[turn % len(order)]])
-                samples.append(Sample(conversation, [region for region, _ in self._marked] if task == "marks" else ()))
+        for task, subjects in _subjects(self._record, self._sampling.tower_side).items():
+            if not (count := min(self._sampling.quotas.get(task, 0), len(subjects))):
+                continue
+            if task in ("tile", "marks"):  # their samples share a picture of their own
+                view, conversations = getattr(self, f"_{task}")(count)
+            else:
+                order = np.random.default_rng(self._seed).permutation(len(subjects))
+                turns = range(self._visit * count, (self._visit + 1) * count)
+                view, conversations = (
+                    self._view,
+                    [getattr(self, f"_{task}")(subjects[order[at % len(order)]]) for at in turns],
+                )
+            samples += [Sample(task, conversation, view) for conversation in conversations]
         return samples
 
     def _caption(self, caption: str) -> Conversation:
-        return [Turn([self._pick(CAPTION_PROMPTS)], [caption])]
+        return [Turn([pick(self._rng, CAPTION_PROMPTS)], [caption])]
 
-    def _chat(self, chat: list[Exchange]) -> Conversation:
-        return [Turn([exchange["question"]], [exchange["answer"]]) for exchange in chat]
+    def _chat(self, chat: Chat) -> Conversation:
+        return [self._turn(exchange, chat["grounded"]) for exchange in chat["turns"]]
+
+    _grounded_chat = _region_chat = _chat
 
     def _locate(self, name: str) -> Conversation:
-        return [locate_turn(name, self._targets(name))]
+        return [locate_turn(name, self._targets(self._named[name]))]
 
     def _absent(self, name: str) -> Conversation:
         return [locate_turn(name, [])]
 
+    def _expression(self, subject: tuple[int, str]) -> Conversation:
+        return [locate_turn(subject[1], self._targets([subject[0]]))]
+
     def _presence(self, is_present: bool) -> Conversation:
-        name = self._pick(list(self._named) if is_present else absent_names(self._record, self._vocabulary))
-        question = self._pick(["Is there any {} in the image?", "Can you see any {}?", "Where is the {}?"]).format(name)
-        if not is_present:
-            return [Turn([question + GROUNDING_REQUEST], [f"I see no {name} in this image."])]
-        return [Turn([question + GROUNDING_REQUEST], ["I see the ", Mention(name, self._targets(name)), "."])]
+        name = pick(self._rng, list(self._named) if is_present else self._record["absent"])
+        return self._chat(robustness.presence(self._record, name, robustness.pick_wording(self._rng)))
 
-    def _grounded_caption(self, caption: str) -> Conversation:
-        answer = self._link(caption)
-        if len(answer) == 1:
-            names = sorted(self._named, key=lambda name: -sum(_area(one) for one in self._named[name]))[:_MAX_LISTED]
-            answer = []
-            for index, name in enumerate(names):
-                joint = "I see the " if index == 0 else " and the " if index == len(names) - 1 else ", the "
-                answer += [joint, Mention(name, self._targets(name))]
-            answer.append(".")
-        return [Turn([self._pick(CAPTION_PROMPTS) + GROUNDING_REQUEST], answer)]
+    def _grounded_caption(self, _number: int) -> Conversation:
+        linked = next(instructions.grounded_caption(self._record, self._rng), None)
+        return self._chat(linked or next(instructions.object_list(self._record, self._rng)))
 
-    def _link(self, caption: str) -> list[str | Mention]:
-        """Ground the category names that a caption uses, where their number agrees with the labels."""
-        # All known names are matched, so that the "dog" of "hot dog" is not taken for one.
-        names = {name.lower(): name for name in sorted({*self._vocabulary, *self._named}, key=len, reverse=True)}
-        parts: list[str | Mention] = []
-        done = 0
-        for found in re.finditer(rf"\b({'|'.join(map(re.escape, names))})(e?s)?\b", caption, re.IGNORECASE):
-            name = names.get(found[1].lower(), "")
-            if name in self._named and (len(self._named[name]) > 1) == bool(found[2]):
-                parts += [caption[done : found.start()], Mention(found[0], self._targets(name))]
-                done = found.end()
-        return [*parts, caption[done:]]
+    def _region(self, index: int) -> Conversation:
+        one = self._objects[index]
+        answer = pick(self._rng, one["descriptions"]) if one["descriptions"] else one["name"] or ""
+        return [describe_turn(self._pointed(Pointer(kind="any", points=[], object=index)), answer)]
 
-    def _region(self, one: LabelledObject) -> Conversation:
-        return [describe_turn(self._point_at(one), one["name"])]
+    def _marks(self, count: int) -> tuple[View, list[Conversation]]:
+        named = [self._objects[index] for index in single_objects(self._record) if self._objects[index]["name"]]
+        marked = instructions.shuffled(named, self._rng)[:_MAX_MARKS]
+        conversations: list[Conversation] = []
+        for index, one in enumerate(marked[:count]):
+            cited = " and ".join(write_mark(at) for at, other in enumerate(marked) if other["name"] == one["name"])
+            ways = [(f"What is at {write_mark(index)}?", one["name"]), (f"Which mark is on the {one['name']}?", cited)]
+            question, answer = pick(self._rng, ways)
+            conversations.append([Turn([question], [answer])])
+        return replace(
+            self._view, marks=tuple(whole_shape(one, size_of(self._record)) for one in marked)
+        ), conversations
 
-    def _marks(self, index: int) -> Conversation:
-        if not self._marked:
-            singles = single_objects(self._record)
-            chosen = [singles[number] for number in self._rng.permutation(len(singles))[:_MAX_MARKS]]
-            self._marked = [(self._shape(one), one["name"]) for one in chosen]
-        name = self._marked[index][1]
-        if self._rng.random() < 0.5:
-            return [Turn([f"What is at {write_mark(index)}?"], [name])]
-        cited = [write_mark(number) for number, (_, other) in enumerate(self._marked) if other == name]
-        return [Turn([f"Which mark is on the {name}?"], [" and ".join(cited)])]
+    def _tile(self, count: int) -> tuple[View, list[Conversation]]:
+        """A tile such as inference cuts, asked for the names in it and then for others."""
+        rng, size = self._rng, np.array(size_of(self._record))
+        anchor = self._objects[pick(rng, _small_objects(self._record, self._sampling.tower_side))]
+        side = side_for(anchor["box"], tile_sides(size_of(self._record), self._sampling.tower_side)) or 0
+        low, high = np.subtract(anchor["box"][2:], side), np.array(anchor["box"][:2])
+        corner = rng.uniform(0, size) - side / 2 if rng.random() < _EMPTY_TILES else rng.uniform(low, high)
+        left, top = corner.clip(0, np.maximum(size - side, 0)).astype(int).tolist()
+        window = left, top, min(left + side, int(size[0])), min(top + side, int(size[1]))
 
-    def _targets(self, name: str) -> list[Target]:
+        inside = {
+            name: [i for i in indices if _visible_share(self._objects[i]["box"], window) >= _MIN_VISIBLE]
+            for name, indices in self._named.items()
+        }
+        names = instructions.shuffled([*self._named, *self._record["absent"]], rng)
+        names.sort(key=lambda name: (name != anchor["name"], not inside.get(name), name in self._record["partial"]))
+        turns = [locate_turn(name, self._targets(inside.get(name, []), window)) for name in names[:count]]
+        return replace(self._view, window=window), [[turn] for turn in turns]
+
+    def _turn(self, exchange: Exchange, grounded: bool) -> Turn:
+        regions = [self._pointed(pointer) for pointer in exchange["regions"]]
+        (question,) = fill_placeholders([exchange["question"] + GROUNDING_REQUEST * grounded], regions)
+        text, done = exchange["answer"], 0
+        answer: list[str | Mention] = []
+        for link in exchange["links"]:
+            answer += [
+                text[done : link["start"]],
+                Mention(text[link["start"] : link["end"]], self._targets(link["objects"])),
+            ]
+            done = link["end"]
+        return Turn(question, [*answer, text[done:]])
+
+    def _pointed(self, pointer: Pointer) -> Region:
+        if pointer["points"] or pointer["object"] is None:
+            region = drawn_region(pointer)
+        else:
+            region = point_at(self._objects[pointer["object"]], size_of(self._record), self._rng, pointer["kind"])
+        return replace(
+            region, snap=self._sampling.snaps and region.kind in ("point", "box") and self._rng.random() < 0.5
+        )
+
+    def _targets(self, indices: Sequence[int], window: Window | None = None) -> list[Target]:
+        size = size_of(self._record)
+        left, top, right, bottom = window or (0, 0, *size)
         targets = []
-        for index in self._rng.permutation(len(self._named[name])):
-            one = self._named[name][index]
-            mask = decode_mask(one["mask"], self._size) if one["mask"] and self._masks_left else None
+        for one in instructions.shuffled([self._objects[index] for index in indices], self._rng):
+            mask = (
+                decode_mask(one["mask"], size)[top:bottom, left:right].copy()
+                if one["mask"] and self._masks_left
+                else None
+            )
             self._masks_left -= mask is not None
-            x1, y1, x2, y2 = one["box"]
+            x1, y1, x2, y2 = (np.clip(one["box"], (left, top) * 2, (right, bottom) * 2) - (left, top) * 2).tolist()
             targets.append(Target((x1, y1, x2, y2), mask))
         return targets
 
-    def _shape(self, one: LabelledObject) -> Region:
-        mask = decode_mask(one["mask"], self._size) if one["mask"] else None
-        return Region.mask(mask) if mask is not None and mask.any() else Region.box(*one["box"])
 
-    def _point_at(self, one: LabelledObject) -> Region:
-        shape, rng = self._shape(one), self._rng
-        corners = np.reshape(one["box"], (2, 2))
-        extent = corners[1] - corners[0]
-        snap = self._snaps and rng.random() < 0.5
-        kind = self._pick(["mask", "box", "point", "scribble"] if shape.kind == "mask" else ["box", "box", "point"])
-        if kind == "mask":
-            return shape
-        if kind == "box":
-            return Region.box(*(corners + rng.uniform(-0.05, 0.05, (2, 2)) * extent).ravel(), snap=snap)
-        if shape.kind == "box":  # only the middle of a box is likely to be the object
-            return Region.point(*(corners.mean(0) + rng.uniform(-0.1, 0.1, 2) * extent), snap=snap)
-        points = inner_points(shape.data, 5, rng)
-        if kind == "point":
-            return Region.point(*points[0], snap=snap)
-        return Region.scribble(points[points[:, extent.argmax()].argsort()])
-
-    def _pick(self, options: Sequence[str]) -> str:
-        return options[int(self._rng.integers(len(options)))]
-
-
-def _area(one: LabelledObject) -> float:
-    x1, y1, x2, y2 = one["box"]
-    return (x2 - x1) * (y2 - y1)
+def _visible_share(box: list[float], window: Window) -> float:
+    shared = (np.minimum(box[2:], window[2:]) - np.maximum(box[:2], window[:2])).clip(0)
+    return float(shared.prod() / np.subtract(box[2:], box[:2]).prod())

@@ -3,10 +3,10 @@
 MIN_AREA = 0.01  # objects are scored from this share of their image
 
 MEANINGS = {
-    "box_iou": "mean box IoU of labelled objects covering 1% or more, matched one to one; a miss is 0",
+    "box_iou": "mean box IoU of objects covering 1% or more (all, with tiles), matched one to one; a miss is 0",
     "mask_iou": "the same for masks",
     "box_precision": "share of found instances that match an object at box IoU 0.5",
     "absent_rejected": "share of absent names that give no instance",
-    "named": "share of those large objects whose description is exactly their name",
+    "named": "share of objects covering 1% or more whose description is exactly their name",
     "language_loss": "cross-entropy for each answer token, on the stage's tasks",
 }

@@ -8,12 +8,6 @@ from scipy.optimize import linear_sum_assignment
 from torchvision.ops import box_iou
 
 
-def mask_iou(first: np.ndarray, second: np.ndarray) -> float:
-    """Two empty masks agree fully."""
-    union = np.count_nonzero(first | second)
-    return np.count_nonzero(first & second) / union if union else 1.0
-
-
 def box_ious(predicted: Sequence[Sequence[float]], labelled: Sequence[Sequence[float]]) -> np.ndarray:
     """[predicted, labelled], for x1, y1, x2, y2 boxes."""
     return box_iou(*(torch.tensor(boxes, dtype=torch.float64).view(-1, 4) for boxes in (predicted, labelled))).numpy()

@@ -18,6 +18,7 @@ from deixis.model.tensors import TensorReader
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 HISTORY = "training.json"
+TRAINED_IMAGES = "trained_images.json"
 WEIGHTS = "weights"
 
 

@@ -1,20 +1,15 @@
 """Conversations to token ids, and generated ids back to text."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from deixis.model.config import Style
-from deixis.model.conversation import Conversation, Mention
+from deixis.model.conversation import Conversation, Mention, write_parts
 from deixis.model.errors import DeixisError
 from deixis.model.image import Size
-from deixis.model.markup import LEARNED_TOKENS, NO_BOXES, PHRASE_END, PHRASE_START, REGION, SEG, write_coordinates
+from deixis.model.markup import BREAK, LEARNED_TOKENS, REGION, escaper
 from deixis.model.region import Region
 from deixis.model.template import ChatTemplate
-
-# Put inside a control token that a user typed, so that the tokenizer sees plain text.
-_BREAK = "\u200b"
 
 
 @dataclass(frozen=True)
@@ -43,8 +38,7 @@ class Codec:
             raise DeixisError(f"the backbone's tokenizer already uses one of {', '.join([*LEARNED_TOKENS, REGION])}")
         added = self.tokenizer.added_tokens_decoder
         self.control_ids = {index for index, token in added.items() if token.special}
-        controls = "|".join(re.escape(added[index].content) for index in sorted(self.control_ids))
-        self._control_start = re.compile(f"(?={controls})(.)")
+        self._escape = escaper(self.tokenizer)
 
     def encode(self, conversation: Conversation, size: Size | None, *, finished: bool) -> Tokens:
         """`size` is the image's, if there is one. Unless `finished`, the last answer is left open to be continued.
@@ -57,10 +51,10 @@ class Codec:
         mentions: list[Mention] = []
         for number, turn in enumerate(conversation):
             text += self.template.before_question if number else ""
-            text = self._write(text, turn.question, size) + self.template.before_answer
+            text = write_parts(text, turn.question, size, self.style, self._escape) + self.template.before_answer
             # Tokenizers join a space to the word after it, so that space belongs to the answer.
             start = len(text.rstrip(" "))
-            text = self._write(text, turn.answer, size)
+            text = write_parts(text, turn.answer, size, self.style, self._escape)
             text = text + self.template.stop if finished or number < len(conversation) - 1 else text.rstrip(" ")
             answers.append((start, len(text)))
             regions += [part for part in turn.question if isinstance(part, Region)]
@@ -86,45 +80,16 @@ class Codec:
         ids = ids[:keep]
         return Tokens(ids, is_answer[:keep], regions[: ids.count(self.region)], mentions[: ids.count(self.seg)])
 
+    def encode_text(self, text: str) -> list[int]:
+        return self.tokenizer(self._escape(text), add_special_tokens=False)["input_ids"]
+
     def decode(self, ids: list[int]) -> str:
         """Text without markup."""
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text.replace(_BREAK, "")
+        return text.replace(BREAK, "")
 
     def phrase_ranges(self, ids: list[int]) -> list[tuple[int, int]]:
         """For each closed phrase, the slice of `ids` between its two markers."""
         starts = [index + 1 for index, token in enumerate(ids) if token == self.phrase_start]
         ends = [index for index, token in enumerate(ids) if token == self.phrase_end]
         return list(zip(starts, ends, strict=False))
-
-    def _write(self, text: str, parts: Sequence[str | Region | Mention], size: Size | None) -> str:
-        # Neighbouring strings are escaped together, since a control token could straddle them.
-        plain = ""
-        for part in parts:
-            if isinstance(part, str):
-                plain += part
-                continue
-            if size is None:
-                raise DeixisError("regions and grounded phrases need an image")
-            if isinstance(part, Region):
-                bounds = part.bounds(size)
-                coordinates = write_coordinates(bounds[:2] if part.kind == "point" else bounds, size)
-                text += f"{self._as_text(plain + part.name)} {coordinates}{REGION}"
-            else:
-                text = self._mention(text + self._as_text(plain), part, size)
-            plain = ""
-        return text + self._as_text(plain)
-
-    def _mention(self, text: str, mention: Mention, size: Size) -> str:
-        # The space moves inside the marker, so the phrase has the tokens that it has in plain text.
-        before = text.rstrip(" ")
-        text = f"{before}{PHRASE_START}{text[len(before) :]}{self._as_text(mention.phrase)}{PHRASE_END}"
-        if self.style == "seg":
-            return text + SEG
-        if mention.targets is None:
-            return text
-        boxes = sorted(target.box for target in mention.targets)
-        return f"{text} {' '.join(write_coordinates(box, size) for box in boxes) or NO_BOXES}"
-
-    def _as_text(self, text: str) -> str:
-        return self._control_start.sub(rf"\1{_BREAK}", text)

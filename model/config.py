@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self, TypeVar
 
+import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from deixis.model.errors import DeixisError
@@ -53,6 +54,7 @@ class ModelConfig(Settings):
     sam: str = "facebook/sam2.1-hiera-tiny"
     style: Style = "seg"
     max_tokens: PositiveInt = 2048  # one conversation, with its image
+    tiles: bool = False  # whether `ground` tiles large images; training on the `tile` task sets it
     sampler: SamplerSettings = SamplerSettings()
     head: HeadSettings = HeadSettings()
 
@@ -63,7 +65,7 @@ class ModelConfig(Settings):
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def parse(kind: type[Parsed], content: Any, where: object) -> Parsed:
+def parse(kind: type[Parsed], content: Any, where: object = None) -> Parsed:
     """Validate `content`, naming each wrong key by its dotted path."""
     try:
         return kind.model_validate(content)
@@ -73,4 +75,11 @@ def parse(kind: type[Parsed], content: Any, where: object) -> Parsed:
             key = ".".join(map(str, fault["loc"]))
             cause = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
             faults.append(f"{key}: {cause}" if key else cause)
-        raise DeixisError(f"{where}: {'; '.join(faults)}") from None
+        raise DeixisError((f"{where}: " if where else "") + "; ".join(faults)) from None
+
+
+def parse_yaml(text: str, where: object) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise DeixisError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None

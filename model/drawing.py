@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
+from deixis.model.compact_mask import CompactMask
 from deixis.model.errors import DeixisError
 from deixis.model.files import atomic
 from deixis.model.region import Region
@@ -25,15 +26,15 @@ _PALETTE: list[Colour] = [
 ]
 
 
-def draw_groundings(image: Image.Image, groundings: Sequence[Grounding]) -> Image.Image:
+def draw_groundings(image: Image.Image, groundings: Sequence[Grounding], scores: bool = True) -> Image.Image:
     """Each phrase's masks and boxes in one colour."""
     picture = image.copy()
     found = [(_colour(index), g.phrase, one) for index, g in enumerate(groundings) for one in g.instances]
-    for colour, _, instance in sorted(found, key=lambda entry: -entry[2].mask.sum()):
-        _tint(picture, instance.mask, colour)
+    for colour, _, instance in sorted(found, key=lambda entry: -entry[2].compact_mask.area):
+        _tint(picture, instance.compact_mask, colour)
     for colour, phrase, instance in found:
         ImageDraw.Draw(picture).rectangle(instance.box, outline=colour, width=_stroke(picture))
-        _label(picture, instance.box[:2], f"{phrase} {instance.score:.2f}", colour)
+        _label(picture, instance.box[:2], f"{phrase} {instance.score:.2f}" if scores else phrase, colour)
     return picture
 
 
@@ -42,7 +43,7 @@ def draw_regions(image: Image.Image, regions: Sequence[Region], labels: Sequence
     draw, stroke = ImageDraw.Draw(picture), _stroke(picture)
     for index, region in enumerate(regions):
         if region.kind == "mask":
-            _tint(picture, region.data, _colour(index))
+            _tint(picture, CompactMask.of(region.data), _colour(index))
         elif region.kind == "box":
             draw.rectangle(region.bounds(image.size), outline=_colour(index), width=stroke)
         else:
@@ -91,12 +92,14 @@ def _stroke(picture: Image.Image) -> int:
 
 
 def _edge(mask: np.ndarray, width: int) -> np.ndarray:
-    return mask & ~ndimage.minimum_filter(mask, 2 * width + 1)
+    return mask & ~ndimage.minimum_filter(mask, 2 * width + 1, mode="constant")
 
 
-def _tint(picture: Image.Image, mask: np.ndarray, colour: Colour) -> None:
-    opacity = mask * np.uint8(100) + _edge(mask, _stroke(picture)) * np.uint8(155)
-    picture.paste(colour, mask=Image.fromarray(opacity))
+def _tint(picture: Image.Image, mask: CompactMask, colour: Colour) -> None:
+    if mask.area:
+        inside = mask.inside()
+        opacity = inside * np.uint8(100) + _edge(inside, _stroke(picture)) * np.uint8(155)
+        picture.paste(colour, mask.window, Image.fromarray(opacity))
 
 
 def _label(picture: Image.Image, corner: Sequence[float], text: str, colour: Colour) -> None:

@@ -23,7 +23,7 @@ class EncodedImage:
 
     @cached_property
     def sam(self) -> Tensor:
-        return self._run("sam")[0]
+        return self.network.sam.encode(self.image)
 
     def features(self, *, dense: bool, sam: bool = False) -> Features:
         return Features(self.tower, self.dense if dense else None, {0: self.sam} if sam else {})

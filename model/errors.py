@@ -10,7 +10,9 @@ _EXTRA_OF_MODULE = {
     "pycocotools": "train",
     "skimage": "train",
     "tensorboard": "train",
-    "yaml": "train",
+    "inflect": "train",
+    "pyarrow": "train",
+    "openai": "synthesis",
     "sentence_transformers": "field",
     "flash_attn": "flash",
 }

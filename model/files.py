@@ -23,6 +23,20 @@ def read_json(path: Path) -> Any:
         raise DeixisError(f"{path}: not valid JSON: {error}") from None
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from file
+    except OSError as error:
+        raise DeixisError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise DeixisError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
 def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
     """Read one of our own stored files, refusing those that a later release wrote."""
     content = read_json(path)

@@ -1,7 +1,7 @@
 """The model as users call it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from deixis.model.attention import check_backend, plan_attention
 from deixis.model.checkpoint import find_model, load_network, merge_lora
-from deixis.model.config import Attention, Part, Precision
+from deixis.model.compact_mask import CompactMask
+from deixis.model.config import Attention, ModelConfig, Part, Precision
 from deixis.model.conversation import (
     GROUNDING_REQUEST,
     Conversation,
@@ -31,6 +32,7 @@ from deixis.model.network import GroundedNetwork
 from deixis.model.region import Region
 from deixis.model.results import Grounding, Instance, Reply
 from deixis.model.row import Group, Row, pack
+from deixis.model.tiling import merge_tiles, tile_sides, tile_windows
 
 _BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
 _BOX_LIST_TOKENS = 512
@@ -57,12 +59,27 @@ class GroundedModel:
             raise DeixisError(
                 "name a checkpoint: this version ships none. `deixis quickstart` trains one into out/quickstart/release"
             )
+        return cls._placed(lambda dtype: load_network(find_model(source), dtype), device, precision, attention)
+
+    @classmethod
+    def from_base(cls, config: ModelConfig) -> "GroundedModel":
+        """Base models with nothing trained. They can only chat."""
+        return cls._placed(lambda dtype: GroundedNetwork(config, dtype), None, "auto", "auto")
+
+    @classmethod
+    def _placed(
+        cls,
+        load: Callable[[torch.dtype], GroundedNetwork],
+        device: str | None,
+        precision: Precision,
+        attention: Attention,
+    ) -> "GroundedModel":
         place = choose_device(device)
         encoder_dtype = choose_dtype(precision, place)
         # On a CPU the encoders are the cost; fp32 for the rest keeps an answer independent of its batch.
         dtype = torch.float32 if precision == "auto" and place.type == "cpu" else encoder_dtype
         check_backend(attention, place, dtype)
-        network = load_network(find_model(source), dtype)
+        network = load(dtype)
         merge_lora(network)
         network.place(place, dtype, encoder_dtype)
         return cls(network, attention)
@@ -77,6 +94,7 @@ class GroundedModel:
         *,
         marks: Sequence[Region] = (),
         history: Sequence[tuple[str, str]] = (),
+        answer_start: str = "",
         max_new_tokens: int = 128,
         temperature: float = 0.0,
     ) -> Reply:
@@ -84,7 +102,8 @@ class GroundedModel:
 
         `regions` fill the `<region>` placeholders of `history`'s questions and then of `question`, in order. With
         `grounded`, the answer outlines what it names. `marks` are numbered on the image from 1: the question may
-        cite "mark 2", and each mark that the answer cites becomes a grounding.
+        cite "mark 2", and each mark that the answer cites becomes a grounding. The answer goes on from
+        `answer_start`, which is part of its text.
         """
         if temperature < 0 or max_new_tokens < 1:
             raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
@@ -96,9 +115,10 @@ class GroundedModel:
         if seen and marks:
             shown = EncodedImage(self.network, draw_marks(seen.image, _regions(marks)))
         asked = [*(earlier for earlier, _ in history), question + GROUNDING_REQUEST * grounded]
-        answers = [*([earlier] for _, earlier in history), []]
+        answers = [*([earlier] for _, earlier in history), [answer_start]]
         turns = [Turn(*pair) for pair in zip(fill_placeholders(asked, _regions(regions)), answers, strict=True)]
         (answer,) = self._generate(shown, [turns], max_new_tokens, grounded, temperature)
+        answer.ids[:0] = self.network.codec.encode_text(answer_start.rstrip(" "))
         if seen is None or shown is None:
             return Reply(self.network.codec.decode(answer.ids).strip(), [])
         reply = self._read_reply(shown, answer)
@@ -108,8 +128,19 @@ class GroundedModel:
         return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span))
 
     @torch.no_grad()
-    def ground(self, image: ImageLike, phrases: str | Sequence[str], threshold: float | None = None) -> list[Grounding]:
-        """One grounding for each phrase. Instances that score under `threshold` are left out."""
+    def ground(
+        self,
+        image: ImageLike,
+        phrases: str | Sequence[str],
+        threshold: float | None = None,
+        *,
+        tiles: bool | None = None,
+    ) -> list[Grounding]:
+        """One grounding for each phrase. Instances that score under `threshold` are left out.
+
+        With `tiles`, a large image is also searched tile by tile for small objects. The default is whether the
+        checkpoint was trained that way.
+        """
         self._require_grounding()
         phrases = [phrases] if isinstance(phrases, str) else list(phrases)
         if not all(isinstance(phrase, str) and phrase.strip() for phrase in phrases):
@@ -117,20 +148,18 @@ class GroundedModel:
         if threshold is not None and not 0 <= threshold <= 1:
             raise DeixisError(f"threshold is from 0 to 1, not {threshold}")
         seen, network = self.encode(image), self.network
-        conversations = [[locate_turn(phrase.strip())] for phrase in phrases]
-        found = []
-        if network.config.style == "text":
-            for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
-                boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
-                found.append(
-                    self._outline(seen, boxes, answer.confidence) if answer.confidence >= (threshold or 0) else []
-                )
-        else:
-            # The answer's form is known, so it is read in one pass instead of being generated.
-            for row, embeddings in self._rows(seen, conversations):
-                layout = row.layout.to(network.device)
-                states = network.states(embeddings, layout, plan_attention(layout, self.attention, network.dtype))
-                found += self._detect(seen, states[row.seg_slots], row.phrases, threshold)
+        found = self._locate(seen, phrases, threshold)
+        sides = tile_sides(seen.size, network.tower.prepare.side)
+        if sides and (network.config.tiles if tiles is None else tiles):
+            passes = [((0, 0, *seen.size), len(sides), found)] + [
+                (window, level, self._locate(EncodedImage(network, seen.image.crop(window)), phrases, threshold))
+                for level, side in enumerate(sides)
+                for window in tile_windows(seen.size, side)
+            ]
+            by_phrase = (
+                [(window, level, each[index]) for window, level, each in passes] for index in range(len(phrases))
+            )
+            found = [merge_tiles(one, seen.size, sides) for one in by_phrase]
         return [Grounding(phrase, (0, len(phrase)), one) for phrase, one in zip(phrases, found, strict=True)]
 
     @torch.no_grad()
@@ -195,6 +224,23 @@ class GroundedModel:
             )
         return answers
 
+    def _locate(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Instance]]:
+        network, conversations = self.network, [[locate_turn(phrase.strip())] for phrase in phrases]
+        found = []
+        if network.config.style == "text":
+            for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
+                boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
+                found.append(
+                    self._outline(seen, boxes if answer.confidence >= (threshold or 0) else [], answer.confidence)
+                )
+            return found
+        # The answer's form is known, so it is read in one pass instead of being generated.
+        for row, embeddings in self._rows(seen, conversations):
+            layout = row.layout.to(network.device)
+            states = network.states(embeddings, layout, plan_attention(layout, self.attention, network.dtype))
+            found += self._detect(seen, states[row.seg_slots], row.phrases, threshold)
+        return found
+
     def _read_reply(self, seen: EncodedImage, answer: Answer) -> Reply:
         codec = self.network.codec
         ranges = codec.phrase_ranges(answer.ids)
@@ -244,7 +290,7 @@ class GroundedModel:
         corners = torch.tensor(boxes).view(-1, 2, 2) / torch.tensor(seen.size)
         logits, _ = self.network.sam.segment(seen.sam, seen.size, corners, prompt)
         return [
-            Instance((x1, y1, x2, y2), to_mask(one[0], seen.size), float(score))
+            Instance((x1, y1, x2, y2), CompactMask.of(to_mask(one[0], seen.size)), float(score))
             for (x1, y1, x2, y2), one, score in zip(boxes, logits, np.broadcast_to(scores, len(boxes)), strict=True)
         ]
 
@@ -255,7 +301,7 @@ class GroundedModel:
             else to_mask(self.network.sam.outline(seen.sam, seen.size, mark), seen.size)
         )
         outlined = Region.mask(mask) if mask.any() and mark.kind != "box" else mark
-        return Instance(outlined.bounds(seen.size), mask, score)
+        return Instance(outlined.bounds(seen.size), CompactMask.of(mask), score)
 
 
 def _regions(regions: Sequence[Region]) -> list[Region]:

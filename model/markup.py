@@ -1,18 +1,27 @@
 """The grounding tokens, and coordinates and marks written as text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from deixis.model.image import Box, Size
 
 PHRASE_START, PHRASE_END, SEG = LEARNED_TOKENS = ("<g_s>", "<g_e>", "<seg>")
 REGION = "<region>"
 NO_BOXES = "[]"
+BREAK = "\u200b"  # put inside a control token that a user typed, so that the tokenizer sees plain text
 
 _BINS = 1000
 _BOX = re.compile(r"\s*\[\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*\]")
 _BOX_RUN = re.compile(rf"(?:{_BOX.pattern})+|\s*{re.escape(NO_BOXES)}")
 _MARK = re.compile(r"\bmark (\d{1,4})\b", re.IGNORECASE)
+
+
+def escaper(tokenizer: Any) -> Callable[[str], str]:
+    """A function that keeps `tokenizer` from finding its control tokens in a text."""
+    controls = "|".join(re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return partial(re.compile(f"(?={controls})(.)").sub, rf"\1{BREAK}")
 
 
 def write_coordinates(pixels: Sequence[float], size: Size) -> str:

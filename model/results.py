@@ -5,18 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from deixis.model.compact_mask import CompactMask
 from deixis.model.image import Box
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
     box: Box
-    mask: np.ndarray = field(repr=False)  # bool [height, width]
+    compact_mask: CompactMask = field(repr=False)
     score: float
+
+    @property
+    def mask(self) -> np.ndarray:
+        """bool [height, width], made anew on each use."""
+        return self.compact_mask.expand()
 
     def summary(self) -> dict[str, Any]:
         box = [round(value, 1) for value in self.box]
-        return {"box": box, "score": round(self.score, 4), "area": int(self.mask.sum())}
+        return {"box": box, "score": round(self.score, 4), "area": self.compact_mask.area}
 
 
 @dataclass(frozen=True)

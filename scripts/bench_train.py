@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from deixis.data.corpus import Corpus, DataSettings, prepare_corpus
+from deixis.data.corpus import Corpus, DataSettings, SourceSettings, prepare_corpus
 from deixis.model.config import ModelConfig
 from deixis.model.devices import choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.files import write_json
+from deixis.model.nets.backbone import tower_side
 from deixis.model.network import GroundedNetwork
 from deixis.model.tiny import resolve_source
 from deixis.scripts.stock_trainer import LORA, LORA_RATE, PROJECTOR_RATE, train_stock
@@ -75,17 +76,20 @@ def bench_train(work: Workload) -> dict[str, Any]:
     """Both sides train LoRA and the projector on the language loss, and read and encode images in every step."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        corpus = Corpus.open(prepare_corpus(_write_data(folder, work), folder / "prepared"))
         device = ranks.device()
         dtype = choose_dtype("auto", device)
         # The language loss never runs SAM, so it need not be downloaded.
         config = ModelConfig(
             backbone=resolve_source(work.backbone, folder), sam=resolve_source("tiny:sam2", folder), second_encoder=None
         )
+        corpus = Corpus.open(
+            prepare_corpus(_write_data(folder, work), folder / "prepared", tower_side(config.backbone))
+        )
         recipe = StageRecipe(
             train={"lora": LORA_RATE, "projector": PROJECTOR_RATE},
             tasks={"chat": work.questions},
             batch=work.batch,
+            flip=False,
         )
         plan = StagePlan.of(recipe, corpus, config, trained=set(), seed=0)
         stock = _time_stock(config, plan, corpus, dtype, folder)
@@ -113,7 +117,7 @@ def _write_data(folder: Path, work: Workload) -> DataSettings:
             messages = [{"from": "human", "value": f"<image>\n{question}?"}, {"from": "gpt", "value": f"{answer}."}]
             entries.append({"image": f"{index}.jpg", "conversations": messages})
     write_json(folder / "chats.json", entries)
-    return DataSettings(train=[str(folder / "chats.json")], validation_share=0)
+    return DataSettings(train=[SourceSettings(path=str(folder / "chats.json"))], validation_share=0)
 
 
 def _now() -> float:
@@ -136,7 +140,7 @@ def _time_deixis(config: ModelConfig, plan: StagePlan, corpus: Corpus, dtype: to
 def _time_stock(config: ModelConfig, plan: StagePlan, corpus: Corpus, dtype: torch.dtype, folder: Path) -> _Timing:
     schedule = plan.schedule
     records = [corpus.train[visit.record] for step in range(schedule.steps) for visit in schedule.visits(step)]
-    samples = [(record["image"], chat[0]) for record in records for chat in record["chats"]]
+    samples = [(record["image"], chat["turns"][0]) for record in records for chat in record["chats"]]
     ends: list[float] = []
     losses = train_stock(config.backbone, samples, schedule.batch, dtype, folder / "stock", lambda: ends.append(_now()))
     return _Timing(ends, losses[0])

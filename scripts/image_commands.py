@@ -48,6 +48,7 @@ def ground(
     image: Path,
     phrases: list[str],
     threshold: Annotated[float | None, typer.Option(help="The lowest score to keep. [default: the model's]")] = None,
+    tiles: Annotated[bool | None, typer.Option(help="Search a large image tile by tile. [default: as trained]")] = None,
     model: Model = None,
     out: Picture = None,
     as_json: Json = False,
@@ -59,7 +60,7 @@ def ground(
     from deixis.model import GroundedModel
     from deixis.model.drawing import draw_groundings
 
-    found = GroundedModel.from_pretrained(model).ground(photo, phrases, threshold)
+    found = GroundedModel.from_pretrained(model).ground(photo, phrases, threshold, tiles=tiles)
     path = write_picture(draw_groundings(photo, found), out, f"{image.stem}-ground", image)
     report({"groundings": [one.summary() for one in found], "picture": str(path)}, as_json, _lines(found))
 

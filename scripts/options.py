@@ -1,6 +1,7 @@
 """Options and output that several commands share."""
 
 import json
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,10 +29,13 @@ def write_picture(picture: "Image.Image", path: Path | None, stem: str, source: 
 
     if path and source and path.exists() and path.samefile(source):
         raise DeixisError(f"{path}: --out would overwrite the image itself")
-    number = 1
-    while path is None:
-        candidate = Path("out") / f"{stem}{f'-{number}' if number > 1 else ''}.jpg"
-        path, number = None if candidate.exists() else candidate, number + 1
+    path = path or unused_path(stem, ".jpg")
     save_picture(picture, path)
     typer.echo(f"picture: {path}", err=True)
     return path
+
+
+def unused_path(stem: str, suffix: str) -> Path:
+    """A name in out/ that no file has."""
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
+    return next(path for name in names if not (path := Path("out") / name).exists())

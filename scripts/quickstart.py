@@ -8,7 +8,8 @@ from typing import Any
 
 from deixis.data import demo
 from deixis.data.nerfstudio import read_nerfstudio
-from deixis.data.sources import find_label_files, read_records
+from deixis.data.records import Record
+from deixis.data.sources import read_records
 from deixis.eval.metrics import MEANINGS
 from deixis.eval.scoring import score_record, summarise
 from deixis.model import GroundedModel, LanguageField
@@ -35,9 +36,11 @@ def run_quickstart(out: Path, recipe_name: str) -> dict[str, Any]:
         release(run.path, released)
 
     model = GroundedModel.from_pretrained(released)
-    train_files, held_out_files = find_label_files(demo.write_photographs(run.data / "demo"))
-    seen, _ = _predictions(model, train_files, "training photographs")
-    held_out, scores = _predictions(model, held_out_files, "held-out photographs")
+    records = [record for record in read_records(demo.write_photographs(run.data / "demo")) if record["image"]]
+    seen, _ = _predictions(model, [one for one in records if one["split"] != "validation"], "training photographs")
+    held_out, scores = _predictions(
+        model, [one for one in records if one["split"] == "validation"], "held-out photographs"
+    )
     field = LanguageField.load(run.field)
     sections = [
         Section(
@@ -74,15 +77,12 @@ def _train(run: RunFolder, recipe_name: str) -> None:
         raise DeixisError("training stopped; the cause is above")
 
 
-def _predictions(model: GroundedModel, files: list[Path], title: str) -> tuple[list[Figure], dict[str, Any]]:
-    vocabularies: list[list[str]] = []
-    records = [record for record in read_records(files, None, vocabularies) if record["image"]]
-    names = sorted({name for vocabulary in vocabularies for name in vocabulary})
+def _predictions(model: GroundedModel, records: list[Record], title: str) -> tuple[list[Figure], dict[str, Any]]:
     figures, results = [], []
     for record in progress_bar(records, title, unit="image"):
-        results.append(score_record(model, record, names))
+        results.append(score_record(model, record))
         figures += [Figure(picture, f"model.{call}") for call, picture in results[-1].pictures.items()]
-        image = load_image(record["image"])
+        image = load_image(record["image"] or "")
         reply = model.chat(image, CAPTION_PROMPTS[0], grounded=True, max_new_tokens=40)
         figures.append(Figure(draw_groundings(image, reply.groundings), f"model.chat: {reply.text}"))
     return figures, summarise(results)

@@ -1,4 +1,8 @@
+import json
 import os
+import sys
+import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -7,6 +11,7 @@ from hypothesis import settings
 
 from deixis.data import demo
 from deixis.model.tiny import resolve_source
+from deixis.scripts.cli import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -81,3 +86,39 @@ def real_data():
     if "DEIXIS_TEST_DATA" not in os.environ:
         pytest.skip("DEIXIS_TEST_DATA is not set")
     return Path(os.environ["DEIXIS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run `deixis ... --json` in the test's folder. Gives what it printed, or its error message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["deixis", *map(str, arguments), "--json"])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        if isinstance(stopped.value.code, str):
+            return stopped.value.code
+        result = json.loads(capsys.readouterr().out)
+        assert bool(stopped.value.code) == bool(result.get("problems"))
+        return result
+
+    return run
+
+
+@pytest.fixture
+def serve():
+    """Start a handler class on a loopback port, and give its address."""
+    servers = []
+
+    def start(handler):
+        handler.log_message = lambda *_: None
+        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=servers[-1].serve_forever, daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

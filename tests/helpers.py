@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from deixis.data.records import new_object, new_record
 from deixis.model.attention import plan_attention
 from deixis.model.config import HeadSettings, LoraSettings, ModelConfig, SamplerSettings
 from deixis.model.encoded_image import EncodedImage
@@ -43,6 +44,15 @@ def as_if_trained(network):
         for parameter in network.parameters_of(part).values():
             parameter.data += 0.05 * torch.randn_like(parameter)
     return network
+
+
+def record_with(*objects, size=(100, 60), **more):
+    """Each object is a name and a box."""
+    return new_record("test", "photo.png", size) | {"objects": [new_object(one[0], one[1:]) for one in objects]} | more
+
+
+def mask_iou(first, second):
+    return (first & second).sum() / (first | second).sum()
 
 
 def picture(width=90, height=50, seed=0):

@@ -8,25 +8,15 @@ from helpers import picture, shell
 from PIL import Image
 
 from deixis.model import GroundedModel, LanguageField, Region
-from deixis.scripts.cli import main
 from deixis.scripts.page import Figure, Section, write_page
 
 
 @pytest.fixture
-def deixis(tiny_release, tmp_path, monkeypatch, capsys):
-    """Run a command with --json in a folder that holds photo.png."""
-    monkeypatch.chdir(tmp_path)
+def deixis(command, tiny_release, monkeypatch):
+    """In a folder that holds photo.png, with the tiny release as the model."""
     monkeypatch.setenv("DEIXIS_MODEL", str(tiny_release))
     picture().save("photo.png")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["deixis", *map(str, arguments), "--json"])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or json.loads(capsys.readouterr().out)
-
-    return run
+    return command
 
 
 @pytest.fixture

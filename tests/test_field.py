@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from helpers import mask_iou
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from deixis.data import demo
 from deixis.data.nerfstudio import read_nerfstudio
-from deixis.eval.overlap import mask_iou
 from deixis.model import Camera, DeixisError, LanguageField
 from deixis.model.field import building
 from deixis.model.field.embedder import TextEmbedder
@@ -59,14 +59,15 @@ def scene(tmp_path_factory):
 def field(scene, tmp_path_factory):
     """With true masks and captions in place of the models', and the real text embedder."""
 
-    def masks(image, *_):
+    def masks(_sam, image, *_):
         return torch.stack([torch.from_numpy((np.array(image) == panel[1]).all(2)) * 2.0 - 1 for panel in PANELS])
 
     def describe(image, regions):
         names = {panel[1]: panel[0] for panel in PANELS}
         return [names[tuple(np.array(image)[region.data][0])] for region in regions]
 
-    model = SimpleNamespace(require=lambda *_: None, encode=lambda image: image, describe=describe)
+    network = SimpleNamespace(sam=SimpleNamespace(encode=lambda image: image))
+    model = SimpleNamespace(require=lambda *_: None, network=network, describe=describe)
     settings, folder = building.FieldSettings(), tmp_path_factory.mktemp("field")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "automatic_masks", masks)

@@ -17,11 +17,13 @@ ground:
   tasks: {locate: 8, absent: 2}
   samples: 4000
   batch: 16
+  flip: false
 refer:
   train: {sampler: 1e-3, lora: 3e-4, head: 2e-4}
   tasks: {region: 6, locate: 2, absent: 1}
   samples: 3200
   batch: 16
+  flip: false
 """
 
 
@@ -43,9 +45,9 @@ def test_sixteen_coco_images_are_learned(real_data, tmp_path):
         timeout=3000,
     )
 
-    model, vocabularies = GroundedModel.from_pretrained(tmp_path / "run/stage4_refer/model"), []
-    records = read_records([labels], folder, vocabularies)
-    results = [score_record(model, record, vocabularies[0]) for record in records]
+    model = GroundedModel.from_pretrained(tmp_path / "run/stage4_refer/model")
+    records = read_records(labels, folder)
+    results = [score_record(model, record) for record in records]
     scores = summarise(results)
     print(scores)
     assert scores["mask_iou"]["value"] >= 0.7 and scores["named"]["value"] >= 0.9

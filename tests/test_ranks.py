@@ -46,7 +46,7 @@ def test_a_run_resumes_on_other_ranks_and_sharding(one_rank, tmp_path):
 
 def test_a_bad_record_on_one_rank_ends_all_with_its_name(tmp_path):
     picture().save(tmp_path / "good.png")
-    (tmp_path / "bad.png").write_text("no picture")
+    (tmp_path / "bad.png").write_bytes((tmp_path / "good.png").read_bytes()[:200])
     talk = [{"from": "human", "value": "?"}, {"from": "gpt", "value": "!"}]
     (tmp_path / "chat.json").write_text(
         json.dumps([{"image": f"{name}.png", "conversations": talk} for name in ("good", "bad")])

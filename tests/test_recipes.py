@@ -9,7 +9,7 @@ from deixis.train.recipe import STAGES, load_recipe
 
 @pytest.fixture(scope="module")
 def corpus(photographs, tmp_path_factory):
-    return Corpus.open(prepare_corpus(DataSettings(train=[str(photographs)]), tmp_path_factory.mktemp("corpus")))
+    return Corpus.open(prepare_corpus(DataSettings(train=[str(photographs)]), tmp_path_factory.mktemp("corpus"), 512))
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "train/recipes").glob("*.yaml")))
@@ -27,7 +27,12 @@ def test_a_file_extends_a_recipe_and_overrides_come_last(tmp_path):
     recipe = load_recipe(
         str(tmp_path / "mine.yaml"), ["ground.samples=6", "ground.train.head=5e-4", "chat=null"], ["a.json"]
     )
-    assert (recipe.ground.batch, recipe.ground.samples, recipe.chat, recipe.data.train) == (3, 6, None, ["a.json"])
+    assert (recipe.ground.batch, recipe.ground.samples, recipe.chat, recipe.data.train[0].path) == (
+        3,
+        6,
+        None,
+        "a.json",
+    )
     assert recipe.ground.train == load_recipe("tiny").ground.train | {"head": 5e-4}
 
 

@@ -4,20 +4,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import picture
+from helpers import mask_iou, picture
 from PIL import Image, ImageDraw
 from segment_anything import modeling as original
 
-from deixis.eval.overlap import mask_iou
 from deixis.model import DeixisError, Region
 from deixis.model.nets.sam import Sam, to_mask
 
 BOX = [20.0, 30, 90, 100]
-
-
-def encode(sam, image):
-    with torch.no_grad():
-        return sam.encoder(sam.encoder.prepare(image)[None])[0]
 
 
 def test_a_segment_anything_checkpoint_gives_that_packages_masks(tmp_path):
@@ -38,7 +32,7 @@ def test_a_segment_anything_checkpoint_gives_that_packages_masks(tmp_path):
     for prompt, corners in [({"boxes": torch.tensor([BOX])}, BOX), (click, BOX[:2])]:
         (expected,) = model([pixels | prompt], multimask_output=True)
         logits, quality = sam.segment(
-            encode(sam, image), image.size, torch.tensor(corners).view(1, -1, 2) / 128, several=True
+            sam.encode(image), image.size, torch.tensor(corners).view(1, -1, 2) / 128, several=True
         )
         torch.testing.assert_close(logits, expected["low_res_logits"], atol=1e-3, rtol=1e-3)
         torch.testing.assert_close(quality, expected["iou_predictions"], atol=1e-3, rtol=1e-3)
@@ -49,7 +43,7 @@ def test_masks_equal_transformers_own(tiny, name, kind):
     sam, image = Sam(tiny(name), torch.float32), picture(128, 128)
     stock = kind.from_pretrained(tiny(name))
     expected = stock(sam.encoder.prepare(image)[None], input_boxes=torch.tensor([[BOX]]), multimask_output=False)
-    prompt = encode(sam, image), image.size, torch.tensor(BOX).view(1, 2, 2) / 128
+    prompt = sam.encode(image), image.size, torch.tensor(BOX).view(1, 2, 2) / 128
     torch.testing.assert_close(sam.segment(*prompt)[0], expected.pred_masks[0], atol=1e-5, rtol=1e-4)
     assert not torch.allclose(
         sam.segment(*prompt, extra=torch.ones(32))[0], sam.segment(*prompt, extra=torch.zeros(32))[0]
@@ -63,7 +57,7 @@ def test_real_sam_outlines_a_disc_in_a_wide_image(source):
     image = Image.new("RGB", (600, 200), "white")
     ImageDraw.Draw(image).ellipse((430, 20, 530, 120), "red")
     sam = Sam(source, torch.float32)
-    features = encode(sam, image)
+    features = sam.encode(image)
     for region in (Region.point(480, 70), Region.box(428, 18, 532, 122)):
         assert (
             mask_iou(to_mask(sam.outline(features, image.size, region), image.size), np.array(image)[..., 1] == 0) > 0.9

@@ -15,6 +15,7 @@ from torch import Tensor
 from deixis.data.corpus import Corpus
 from deixis.data.feature_cache import EncoderFeed, FeatureCache
 from deixis.data.loader import Batch, StepLoader
+from deixis.data.tasks import Sampling
 from deixis.model.attention import check_backend
 from deixis.model.devices import choose_dtype
 from deixis.model.errors import DeixisError
@@ -155,12 +156,15 @@ class Engine:
             if used[name]
         }
         return StepLoader(
-            corpus=corpus,
             records=corpus.train,
             schedule=plan.schedule,
-            quotas=plan.recipe.tasks,
-            masks_per_image=plan.recipe.masks_per_image if plan.uses_masks else 0,
-            snaps=snaps,
+            sampling=Sampling(
+                quotas={task: plan.recipe.tasks[task] for task in plan.samples_by_task},
+                masks=plan.recipe.masks_per_image if plan.uses_masks else 0,
+                snaps=snaps,
+                flips=plan.recipe.flip,
+                tower_side=network.tower.prepare.side,
+            ),
             codec=network.codec,
             sampler=network.config.sampler,
             feeds=feeds,

@@ -12,6 +12,7 @@ from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import hash_files, read_json
 from deixis.model.hub import pin
+from deixis.model.nets.backbone import tower_side
 from deixis.model.tensors import TensorReader
 from deixis.model.tiny import SCHEME, resolve_source
 from deixis.train import ranks
@@ -41,7 +42,11 @@ class Pipeline:
             return True
 
         # All data and settings are checked before any large model is loaded.
-        corpus = Corpus.open(ranks.on_first(lambda: prepare_corpus(recipe.data, run.data)))
+        corpus = Corpus.open(ranks.on_first(lambda: prepare_corpus(recipe.data, run.data, self._tower_side())))
+        ranks.say(
+            f"data: {len(corpus.train):,} records to train on and {len(corpus.validation):,} to validate on; "
+            f"{corpus.removed:,} removed for showing a validation or evaluation image"
+        )
         plans = ranks.on_first(lambda: self._plan(stages, corpus))
         steps_left = recipe.engine.stop_after
         for stage, plan in zip(stages, plans, strict=True):
@@ -77,6 +82,10 @@ class Pipeline:
         if not folder.exists():
             build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
         ranks.say(f"{name}: finished; the field is in {folder}")
+
+    def _tower_side(self) -> int:
+        model = read_manifest(self.source).model if self.source else self.recipe.model
+        return tower_side(resolve_source(model.tower or model.backbone, self.run.base))
 
     def _scene(self) -> Path | None:
         scene = self.recipe.field.scene
@@ -117,7 +126,7 @@ class Pipeline:
 
         tasks = ", ".join(f"{count:,} {task}" for task, count in plan.samples_by_task.items())
         ranks.say(f"{name}: training {', '.join(plan.rates)} from {self.source or recipe.model.backbone}")
-        ranks.say(f"{name}: {plan.schedule.samples:,} samples; an epoch of {len(corpus.train):,} records has {tasks}")
+        ranks.say(f"{name}: {plan.schedule.samples:,} samples; one visit to each record gives {tasks}")
         if plan.idle:
             ranks.say(f"{name}: nothing in the data trains {', '.join(plan.idle)}")
         if self.source:

@@ -7,7 +7,7 @@ import numpy as np
 
 from deixis.data.corpus import Corpus, available
 from deixis.data.schedule import Schedule
-from deixis.data.tasks import PHRASE_TASKS, Task
+from deixis.data.tasks import PHRASE_TASKS, REGION_TASKS, Task
 from deixis.model.config import ModelConfig, Part
 from deixis.model.errors import DeixisError
 from deixis.train.recipe import StageRecipe
@@ -17,7 +17,7 @@ from deixis.train.recipe import StageRecipe
 class StagePlan:
     recipe: StageRecipe
     schedule: Schedule
-    samples_by_task: dict[Task, int]  # in one epoch; tasks with no data are left out
+    samples_by_task: dict[Task, int]  # from one visit to each record; tasks with no data are left out
     rates: dict[Part, float]  # the parts that train
     idle: list[Part]  # parts that the recipe would train, but that no sample reaches
     uses_head: bool
@@ -32,7 +32,9 @@ class StagePlan:
         if not by_task:
             raise DeixisError(f"the data has nothing for its tasks ({', '.join(recipe.tasks)})")
 
-        has_phrases, uses_regions = bool(PHRASE_TASKS & by_task.keys()), "region" in by_task
+        uses_regions = bool(REGION_TASKS & by_task.keys())
+        answers_regions_with_phrases = "region_chat" in by_task and available(corpus.train, "region_links").any()
+        has_phrases = bool(PHRASE_TASKS & by_task.keys() or answers_regions_with_phrases)
         uses_head = has_phrases and model.style == "seg"
         wanted = {part: rate for part, rate in recipe.train.items() if rate}
         draws_masks = "sam_decoder" in wanted or ("head" in wanted and model.head.seg_prompt)
@@ -50,8 +52,9 @@ class StagePlan:
                 )
 
         per_record = np.stack(list(counts.values())).sum(0)
-        samples = recipe.samples or math.ceil(recipe.epochs * per_record.sum())
-        schedule = Schedule(per_record, recipe.batch, samples, seed)
+        repeats = corpus.train.data.column("repeats").to_numpy()
+        samples = recipe.samples or math.ceil(recipe.epochs * (per_record @ repeats))
+        schedule = Schedule(per_record, recipe.batch, samples, seed, repeats)
         idle = [part for part in wanted if part not in rates]
         return cls(recipe, schedule, by_task, rates, idle, uses_head, uses_regions, bool(uses_masks))
 

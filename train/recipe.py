@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from deixis.data.corpus import DataSettings
 from deixis.data.tasks import Task
-from deixis.model.config import Attention, LoraSettings, ModelConfig, Part, Precision, Settings, parse
+from deixis.model.config import Attention, LoraSettings, ModelConfig, Part, Precision, Settings, parse, parse_yaml
 from deixis.model.errors import DeixisError
 from deixis.model.field.building import FieldSettings
+from deixis.model.files import read_text
 
 Stage = Literal["align", "ground", "chat", "refer", "field"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -36,7 +36,7 @@ class LossWeights(Settings):
 
 class StageRecipe(Settings):
     train: dict[Part, NonNegativeFloat]  # each part's peak learning rate; the others, and those at 0, are frozen
-    tasks: dict[Task, NonNegativeInt]  # at most this many samples of each task from an image, each epoch
+    tasks: dict[Task, NonNegativeInt]  # at most this many samples of each task in one visit to an image
     samples: PositiveInt | None = None  # the stage's length; if unset, `epochs` decides
     epochs: PositiveFloat = 1
     batch: PositiveInt = 32  # samples in a step, over all ranks
@@ -44,6 +44,7 @@ class StageRecipe(Settings):
     weight_decay: NonNegativeFloat = 0
     clip: NonNegativeFloat = 1
     loss: LossWeights = LossWeights()
+    flip: bool = True  # mirror half the visits to images whose texts allow it
     masks_per_image: NonNegativeInt = 4
     validations: NonNegativeInt = 4  # evenly spaced, the last at the end
     keep: Literal["last", "best"] = "last"
@@ -104,7 +105,7 @@ def load_recipe(name: str, overrides: Sequence[str] = (), data: Sequence[str] = 
         content = _merged(content, {"data": {"train": list(data)}})
     for override in overrides:
         key, _, text = override.partition("=")
-        value = _parse_yaml(text, override)
+        value = parse_yaml(text, override)
         for part in reversed(key.split(".")):
             value = {part: value}
         content = _merged(content, value)
@@ -118,18 +119,11 @@ def _read(name: str, beside: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
         raise DeixisError(f"no recipe {name!r}: give a YAML file or one of {', '.join(shipped)}")
     if path in chain:
         raise DeixisError(f"{path}: the recipe extends itself")
-    content = _parse_yaml(path.read_bytes(), path)
+    content = parse_yaml(read_text(path), path)
     if not isinstance(content, dict):
         raise DeixisError(f"{path}: a recipe is a mapping of keys to values")
     parent = content.pop("extends", None)
     return _merged(_read(str(parent), path.parent, (*chain, path)), content) if parent else content
-
-
-def _parse_yaml(text: str | bytes, where: object) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise DeixisError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _merged(base: Any, changes: Any) -> Any:

@@ -1,5 +1,6 @@
 """Turning a run into a folder that can be moved anywhere."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from deixis.model import hub
 from deixis.model.checkpoint import (
     CONFIG,
     HISTORY,
+    TRAINED_IMAGES,
     WEIGHTS,
     Manifest,
     load_network,
@@ -18,7 +20,7 @@ from deixis.model.checkpoint import (
 )
 from deixis.model.config import Part
 from deixis.model.errors import DeixisError
-from deixis.model.files import atomic_folder, read_json, write_json, write_text
+from deixis.model.files import atomic_folder, read_json, write_text
 from deixis.model.network import GroundedNetwork
 from deixis.model.tensors import TensorReader, write_tensors
 from deixis.train.model_card import model_card
@@ -54,7 +56,8 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
         )
         write_manifest(draft, released, root=draft)
         network.codec.tokenizer.save_pretrained(draft / "tokenizer")
-        write_json(draft / HISTORY, history)
+        for name in (HISTORY, TRAINED_IMAGES):
+            shutil.copyfile(source / name, draft / name)
         write_text(draft / "README.md", model_card(manifest.model, history, merge))
 
 

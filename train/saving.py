@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, write_manifest
+from deixis.model.checkpoint import WEIGHTS, Manifest, write_manifest
 from deixis.model.config import Settings, parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import atomic_folder, read_json, write_json
@@ -61,11 +61,11 @@ def resume(engine: Engine, checkpoint: Path) -> Progress:
 
 
 def save_model(
-    engine: Engine, folder: Path, manifest: Manifest, earlier: Mapping[str, Tensor], history: list[Any], run: Path
+    engine: Engine, folder: Path, manifest: Manifest, earlier: Mapping[str, Tensor], notes: Mapping[str, Any], run: Path
 ) -> None:
     """The engine's weights, with those of `earlier` stages that this one left frozen."""
     carried = ((name, earlier[name]) for name in earlier if name not in engine.parameters and ranks.is_first())
-    _write(folder, {WEIGHTS: chain(engine.gather(), carried)}, {HISTORY: history}, (manifest, run))
+    _write(folder, {WEIGHTS: chain(engine.gather(), carried)}, notes, (manifest, run))
 
 
 def _write(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from deixis.data.corpus import Corpus
-from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, load_network, load_weights
+from deixis.data.identity import ImageSet
+from deixis.model.checkpoint import HISTORY, TRAINED_IMAGES, WEIGHTS, Manifest, load_network, load_weights
 from deixis.model.devices import choose_dtype
 from deixis.model.files import read_json
 from deixis.model.network import GroundedNetwork
@@ -90,6 +91,8 @@ class StageTrainer:
         network = load_network(start.folder, dtype) if start.folder else GroundedNetwork(start.manifest.model, dtype)
         if "lora" in self.plan.rates and network.lora is None:
             network.add_lora(self.recipe.lora)
+        if "tile" in self.plan.samples_by_task:
+            network.config = network.config.model_copy(update={"tiles": True})
         if checkpoint:
             load_weights(network, self.plan.rates, checkpoint)
         return network
@@ -130,5 +133,7 @@ class StageTrainer:
             "validation_images": len(self.corpus.validation),
             "scores": validation.scores if validation else {},
         }
-        history = read_json(self.start.folder / HISTORY) if self.start.folder else []
-        saving.save_model(self.engine, folder, manifest, self.earlier, [*history, entry], self.run.path)
+        earlier = self.start.folder
+        images = self.corpus.images() | (ImageSet.read(earlier / TRAINED_IMAGES) if earlier else ImageSet())
+        notes = {HISTORY: [*(read_json(earlier / HISTORY) if earlier else []), entry], TRAINED_IMAGES: images.to_json()}
+        saving.save_model(self.engine, folder, manifest, self.earlier, notes, self.run.path)

@@ -38,8 +38,7 @@ def validate(engine: Engine, corpus: Corpus) -> Validation:
     shared = engine.settings.zero < 3
     results = {}
     for index in range(len(corpus.validation))[slice(ranks.rank(), None, ranks.count()) if shared else slice(None)]:
-        record = corpus.validation[index]
-        results[index] = score_record(model, record, corpus.vocabulary(record))
+        results[index] = score_record(model, corpus.validation[index])
         if index >= _PICTURED_IMAGES:
             results[index].pictures.clear()
     engine.set_training(True)
@@ -51,12 +50,13 @@ def validate(engine: Engine, corpus: Corpus) -> Validation:
 def _language_loss(engine: Engine, corpus: Corpus) -> dict[str, Score]:
     """Over one epoch of the stage's own tasks."""
     plan = engine.plan
-    quotas = {task: plan.recipe.tasks[task] for task in plan.samples_by_task}
+    quotas = engine.loader.sampling.quotas
     counts = np.sum([np.minimum(available(corpus.validation, task), quota) for task, quota in quotas.items()], axis=0)
     if not counts.any():
         return {}
     schedule = Schedule(counts, plan.recipe.batch, int(counts.sum()), seed=0)
-    loader = replace(engine.loader, records=corpus.validation, schedule=schedule, quotas=quotas, masks_per_image=0)
+    sampling = replace(engine.loader.sampling, masks=0, flips=False)
+    loader = replace(engine.loader, records=corpus.validation, schedule=schedule, sampling=sampling)
     steps = [engine.measure(batches) for batches in loader.steps(0, workers=0)]
     labels = sum(step["labels"] for step in steps)
     return {

@@ -4,18 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deixis.model.encoded_image import EncodedImage
 from deixis.model.frames import cell_centres
+from deixis.model.image import Size
+from deixis.model.nets.sam import Sam
 
 _AREA = 0.002, 0.7  # shares of the image: below is a speck, and above is the whole scene
 _DUPLICATE_IOU = 0.75
 
 
 @torch.no_grad()
-def automatic_masks(image: EncodedImage, clicks_per_side: int, min_quality: float) -> Tensor:
+def automatic_masks(sam: Sam, features: Tensor, size: Size, clicks_per_side: int, min_quality: float) -> Tensor:
     """Logits [masks, h, w] over the image, best first. `min_quality` bounds SAM's own estimate of their IoU."""
     clicks = cell_centres(torch.empty(clicks_per_side, clicks_per_side)).view(-1, 1, 2)
-    logits, quality = image.network.sam.segment(image.sam, image.size, clicks, several=True)
+    logits, quality = sam.segment(features, size, clicks, several=True)
     logits, quality = logits.flatten(0, 1).cpu(), quality.flatten().cpu()
     coarse = (F.adaptive_avg_pool2d(logits, 96) > 0).flatten(1).float()
     areas, shared = coarse.sum(1), coarse @ coarse.T

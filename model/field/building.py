@@ -37,7 +37,8 @@ def build_field(
     keys = spread_views(views, settings.key_views)
     lifter = RegionLifter(scene)
     for view in progress_bar(keys, "field masks", unit="view"):
-        masks = automatic_masks(model.encode(view.image()), settings.clicks_per_side, settings.min_mask_quality)
+        image, sam = view.image(), model.network.sam
+        masks = automatic_masks(sam, sam.encode(image), image.size, settings.clicks_per_side, settings.min_mask_quality)
         lifter.add_view(view, masks)
     if not lifter.regions:
         raise DeixisError("SAM found nothing that has depth; try a lower min_mask_quality")

@@ -79,6 +79,15 @@ def load_backbone(source: str, tower_source: str | None, dtype: torch.dtype) -> 
     return backbone
 
 
+def tower_side(source: str) -> int:
+    """The pixels on a side of a backbone's or a tower's input, without loading its weights."""
+    config = hub.load(transformers.AutoConfig, source)
+    side = getattr(getattr(config, "vision_config", config), "image_size", None)
+    if not isinstance(side, int):
+        raise DeixisError(f"{source}: it has no vision tower; for a plain language model, also set model.tower")
+    return side
+
+
 def _idefics3(model: Any, processor: Any) -> Backbone:
     inner = model.model
     prepare = TowerInput(processor.image_processor, processor.image_processor.max_image_size["longest_edge"], "stretch")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from PIL import Image
 from torch import Tensor, nn
 
 from deixis.model import hub
@@ -67,6 +68,11 @@ class Sam(nn.Module):
         self.width: int = self.places.shape[1]
         cast_weights(self.encoder, dtype)
         cast_weights(self.decoder, dtype)
+
+    @torch.no_grad()
+    def encode(self, image: Image.Image) -> Tensor:
+        """One image's features, [values]."""
+        return self.encoder(self.encoder.prepare(image)[None].to(self.places.device))[0]
 
     def decode(
         self, features: Tensor, sizes: list[Size], corners: Tensor, extra: Tensor | None = None, several: bool = False

@@ -23,13 +23,13 @@ ground:
   validations: 1
 chat:
   train: {projector: 1e-3, tokens: 1e-2, head: 1e-3, lora: 3e-3}
-  tasks: {grounded_caption: 1, presence: 1, chat: 1, locate: 1}
+  tasks: {grounded_caption: 1, grounded_chat: 1, presence: 1, chat: 1, locate: 1}
   samples: 32
   batch: 8
   validations: 1
 refer:
   train: {sampler: 3e-3, prompt_path: 1e-3, lora: 1e-3}
-  tasks: {region: 3, marks: 1, locate: 1}
+  tasks: {region: 3, region_chat: 1, marks: 1, locate: 1}
   samples: 32
   batch: 8
   validations: 1

@@ -1,0 +1,1 @@
+"""One reader for each layout of labels. All give the same records."""

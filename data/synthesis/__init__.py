@@ -1,0 +1,1 @@
+"""Making instruction data from labels, and labels from photographs."""
