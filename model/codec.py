@@ -20,6 +20,7 @@ class Tokens:
     is_answer: list[bool]
     regions: list[Region]  # one for each <region>
     mentions: list[Mention]  # one for each <seg>
+    is_caption: bool = False  # its one answer is just what its one region shows
 
 
 class Codec:
@@ -77,8 +78,10 @@ class Codec:
         if not keep or (keep < len(ids) and not finished):
             needed = turn_ends[0] if finished else len(ids)
             raise DeixisError(f"the conversation needs {needed} tokens with its image; the limit is {self.max_tokens}")
-        ids = ids[:keep]
-        return Tokens(ids, is_answer[:keep], regions[: ids.count(self.region)], mentions[: ids.count(self.seg)])
+        ids, is_caption = ids[:keep], len(conversation) == 1 and conversation[0].is_caption
+        return Tokens(
+            ids, is_answer[:keep], regions[: ids.count(self.region)], mentions[: ids.count(self.seg)], is_caption
+        )
 
     def encode_text(self, text: str) -> list[int]:
         return self.tokenizer(self._escape(text), add_special_tokens=False)["input_ids"]

@@ -35,6 +35,7 @@ class Mention:
 class Turn:
     question: Sequence[str | Region]
     answer: Sequence[str | Mention] = ()
+    is_caption: bool = False  # the answer is just what the question's one region shows
 
 
 Conversation = Sequence[Turn]
@@ -47,7 +48,7 @@ def locate_turn(phrase: str, targets: Sequence[Target] | None = None) -> Turn:
 
 def describe_turn(region: Region, answer: str = "") -> Turn:
     """The turn behind `describe`, in training and at inference alike."""
-    return Turn(["What is in ", region, "?"], [answer] if answer else [])
+    return Turn(["What is in ", region, "?"], [answer] if answer else [], is_caption=bool(answer))
 
 
 def fill_placeholders(texts: Sequence[str], regions: Sequence[Region]) -> list[list[str | Region]]:

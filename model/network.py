@@ -152,10 +152,12 @@ class GroundedNetwork(nn.Module):
 
     def propose(self, features: Features, images: Tensor, states: Tensor, phrases: list[list[int]]) -> Proposals:
         """For each phrase: the index of its image, the state at its <seg>, and its tokens."""
-        lengths = [len(phrase) for phrase in phrases]
-        tokens = self.embed_ids(torch.tensor([token for phrase in phrases for token in phrase]))
-        words = torch.stack([phrase.mean(0) for phrase in tokens.split(lengths)])
-        return self.head(features.dense, images.to(self.device), states, words)
+        return self.head(features.dense, images.to(self.device), states, self.mean_embeddings(phrases))
+
+    def mean_embeddings(self, texts: list[list[int]]) -> Tensor:
+        """[texts, width], from each one's tokens."""
+        tokens = self.embed_ids(torch.tensor([token for text in texts for token in text]))
+        return torch.stack([text.mean(0) for text in tokens.split([len(text) for text in texts])])
 
     def _region_tokens(self, row: Row, features: Features) -> Tensor:
         images = row.region_images.tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -57,6 +58,7 @@ class Row:
     region_slots: Tensor
     region_images: Tensor
     geometry: Geometry
+    captions: dict[int, list[int]]  # by slot, the tokens of the caption that a region is to be given
     mentions: list[Mention]
     phrases: list[list[int]]  # the tokens of each mention
     seg_slots: Tensor
@@ -68,12 +70,16 @@ def pack(groups: Sequence[Group], codec: Codec, sampler: SamplerSettings) -> Row
     is_answer: list[bool] = []
     last_slots, image_of_group, phrases = [], [], []
     sizes: list[Size] = []
+    captions = {}
     for group in groups:
         image_of_group.append(len(sizes))
         sizes += [group.size] if group.size else []
         tokens += group.conversations[0].ids[: group.shared]
         is_answer += [False] * group.shared
         for one in group.conversations:
+            if one.is_caption:
+                slot = len(tokens) - group.shared + one.ids.index(codec.region)
+                captions[slot] = list(compress(one.ids, one.is_answer))[:-1]
             tokens += one.ids[group.shared :]
             is_answer += one.is_answer[group.shared :]
             last_slots.append(len(tokens) - 1)
@@ -101,6 +107,7 @@ def pack(groups: Sequence[Group], codec: Codec, sampler: SamplerSettings) -> Row
         region_slots=region_slots,
         region_images=region_images,
         geometry=region_geometry(regions, [sizes[image] for image in region_images], sampler),
+        captions=captions,
         mentions=[mention for one in conversations for mention in one.mentions],
         phrases=phrases,
         seg_slots=seg_slots,

@@ -60,7 +60,10 @@ def merge_tiles(found: Sequence[tuple[Window, int, list[Instance]]], size: Size,
             too_large = level < len(sides) and _extent(box) > 1.5 * OVERLAP * sides[level]
             if not (is_cut or too_small or too_large):
                 kept.append(replace(one, box=(x1, y1, x2, y2), compact_mask=one.compact_mask.moved(left, top, size)))
-    boxes, scores = torch.tensor([one.box for one in kept]).float().view(-1, 4), torch.tensor([one.score for one in kept])
+    boxes, scores = (
+        torch.tensor([one.box for one in kept]).float().view(-1, 4),
+        torch.tensor([one.score for one in kept]),
+    )
     return [kept[index] for index in nms(boxes, scores, _DUPLICATE_IOU)]
 
 

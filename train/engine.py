@@ -93,7 +93,10 @@ class Engine:
         sums: dict[str, Tensor] = {}
         for batch in batches + [self.loader.empty_batch() for _ in range(passes - len(batches))]:
             means = {name: loss / max(1, totals[DIVISORS[name]]) for name, loss in self._engine(batch).items()}
-            scales = {name: getattr(weights, name) * (1 if name == "language" else weights.grounding) for name in means}
+            scales = {
+                name: getattr(weights, name) * (1 if name in ("language", "caption") else weights.grounding)
+                for name in means
+            }
             means["loss"] = torch.stack([scales[name] * mean for name, mean in means.items()]).sum()
             if torch.is_grad_enabled():
                 # DeepSpeed averages gradients over ranks, and these are already shares of the whole.

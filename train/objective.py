@@ -16,9 +16,10 @@ from deixis.train.losses import Matching, box_losses, mask_losses, match
 from deixis.train.plan import StagePlan
 
 # Each loss is divided by one of a step's counts.
-COUNTS = ("labels", "objects", "masks")
+COUNTS = ("labels", "objects", "masks", "captions")
 DIVISORS = {
     "language": "labels",
+    "caption": "captions",
     "focal": "objects",
     "l1": "objects",
     "giou": "objects",
@@ -30,7 +31,7 @@ DIVISORS = {
 def count_targets(row: Row) -> list[int]:
     """In the order of `COUNTS`."""
     targets = [target for mention in row.mentions for target in mention.targets or ()]
-    return [len(row.labels), len(targets), sum(target.mask is not None for target in targets)]
+    return [len(row.labels), len(targets), sum(target.mask is not None for target in targets), len(row.captions)]
 
 
 class Objective(nn.Module):
@@ -54,6 +55,11 @@ class Objective(nn.Module):
         # Logits are made for answer tokens alone.
         logits = network.logits(states[at_least_one(row.label_slots)])[: len(row.labels)]
         losses = {"language": F.cross_entropy(logits.float(), row.labels.to(network.device), reduction="sum")}
+        if "sampler" in self.plan.rates:
+            # A region's token is drawn towards its caption's words, which the language model can already read.
+            with torch.no_grad():
+                words = network.mean_embeddings([*row.captions.values(), [network.codec.stop]])[:-1]
+            losses["caption"] = (1 - F.cosine_similarity(embeddings[list(row.captions)].float(), words.float())).sum()
         if self.plan.uses_head:
             losses |= self._grounding_losses(row, features, states)
         return losses

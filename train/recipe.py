@@ -25,6 +25,7 @@ def folder_name(stage: Stage) -> str:
 
 class LossWeights(Settings):
     language: NonNegativeFloat = 1
+    caption: NonNegativeFloat = 4
     focal: NonNegativeFloat = 4
     l1: NonNegativeFloat = 5
     giou: NonNegativeFloat = 2

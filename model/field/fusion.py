@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from deixis.model.errors import DeixisError
@@ -37,8 +38,13 @@ def fuse_depth(views: list[View]) -> Gaussians:
         pixels, own = camera.project(means)
         inside = (own > 0) & ((pixels >= 0) & (pixels < torch.tensor(camera.size))).all(1)
         columns, rows = pixels[inside].long().unbind(1)
-        beyond = depth[rows, columns] / own[inside] - 1
-        votes[inside] += (beyond.abs() <= DEPTH_TOLERANCE).float() - (beyond > DEPTH_TOLERANCE).float()
+        nearest = ndimage.distance_transform_edt(depth == 0, return_distances=False, return_indices=True)
+        beyond = torch.from_numpy(depth.numpy()[tuple(nearest)])[rows, columns] / own[inside] - 1
+        # Where there is no reading, the nearest one can still rule out a point at under half its distance.
+        read = depth[rows, columns] > 0
+        votes[inside] += (read & (beyond.abs() <= DEPTH_TOLERANCE)).float() - (
+            beyond > torch.where(read, DEPTH_TOLERANCE, 1)
+        ).float()
     merged = merged[votes >= 0]
 
     scales = 0.5 * merged[:, 6:].clamp_min(voxel).repeat(1, 3)

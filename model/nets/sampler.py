@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deixis.model.config import SamplerSettings
@@ -90,10 +91,14 @@ class RegionSampler(nn.Module):
         xy = geometry.points.to(dense.device)
         maps = self.narrow(dense).permute(0, 3, 1, 2).index_select(0, images)
         features = read_at(maps, xy[:, None])[:, :, 0].transpose(1, 2).to(dense.dtype)
+        mean = features.mean(1)
         for block, centres, neighbours in zip(self.blocks, geometry.centres, geometry.neighbours, strict=True):
             centres, neighbours = centres.to(dense.device), neighbours.to(dense.device)
             points = torch.cat([features, xy.to(dense.dtype)], -1)
             assert isinstance(block, SamplerBlock)
             features = (block.reference if reference else block)(points, centres, neighbours)
             xy = _take(xy, centres)
-        return self.project(self.gather(features.flatten(1)))
+        # The mean says what the region is long before the blocks have learned to; they add its shape. The
+        # divisions keep Adam's first steps from swamping both with a constant.
+        mixed = mean + self.gather(features.flatten(1)) / features.shape[1]
+        return self.project(F.layer_norm(mixed, mixed.shape[1:])) / mixed.shape[1] ** 0.5
