@@ -14,7 +14,8 @@ from deixis.model.progress import progress_bar
 def check_labels(path: Path, images: Path | None = None, classes: Path | None = None) -> dict[str, Any]:
     """With `images`, each photograph is also found, decoded and measured. Bad records are not counted."""
     problems: list[str] = []
-    layouts, records = [], []
+    layouts: list[str] = []
+    records: list[Record] = []
     found = find_labels(path)
     for labels in found:
         try:

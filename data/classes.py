@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import RootModel
 
-from deixis.data.records import Record
+from deixis.data.records import Record, clean
 from deixis.model.config import Settings, parse, parse_yaml
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_text
@@ -24,7 +24,8 @@ class ClassFile:
             raise DeixisError(f"{path}: a class file maps each code to a phrase; a list has no codes")
         if isinstance(content, dict):
             content = {
-                str(code): {"name": entry} if isinstance(entry, str) else entry for code, entry in content.items()
+                clean(str(code)): {"name": entry} if isinstance(entry, str) else entry
+                for code, entry in content.items()
             }
         self._classes = parse(RootModel[dict[str, _Class]], content, path).root
 
@@ -44,7 +45,7 @@ class ClassFile:
         record["absent"] = sorted(set(map(self._phrase, record["absent"])) - doubtful - present)
 
     def _phrase(self, code: str) -> str:
-        return (self._classes[code].name if code in self else None) or code
+        return clean((self._classes[code].name if code in self else None) or code)
 
     def _is_exhaustive(self, code: str) -> bool:
         return code in self and self._classes[code].exhaustive

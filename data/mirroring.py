@@ -2,7 +2,7 @@
 
 import re
 
-from deixis.data.records import Record
+from deixis.data.records import TEMPLATED_KINDS, Record
 from deixis.data.transforms import MIRROR, reorient
 
 _SIDE = re.compile(r"\b(left|right)(?=(?:most|hand|ward|wards|side)?\b)", re.IGNORECASE)
@@ -22,7 +22,7 @@ def mirror(record: Record) -> Record | None:
     expressions = [text for one in record["objects"] for text in one["expressions"]]
     # Only our templates are known to use "left" and "right" for sides of the picture alone.
     if (
-        any(chat["kind"] in (None, "llm_chat") for chat in record["chats"])
+        any(chat["kind"] not in TEMPLATED_KINDS for chat in record["chats"])
         or any(_SIDE.search(text) for text in (*names, *prose))
         or any(_DOUBTFUL.search(text) for text in (*prose, *expressions))
     ):

@@ -3,6 +3,7 @@
 Coordinates are pixels of the displayed image, and objects are referred to by their place in the record's list.
 """
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -10,6 +11,18 @@ from datasets import Features, List, Value
 from typing_extensions import TypedDict  # pydantic cannot check typing's own before Python 3.12
 
 Split = Literal["train", "validation", "test"]
+# The kinds of chat that Deixis's own templates write.
+TEMPLATED_KINDS = (
+    "region_to_text",
+    "text_to_region",
+    "expression",
+    "relation",
+    "counting",
+    "grounded_caption",
+    "absent",
+    "near_miss",
+    "false_premise",
+)
 RegionKind = Literal["point", "box", "scribble", "mask", "any"]
 
 
@@ -98,6 +111,11 @@ SCHEMA = Features(
 )
 
 
+def clean(text: str) -> str:
+    """A name or a line, the same however its spaces and accents were typed."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
 def new_record(origin: str, image: str | None, size: Sequence[int] | None = None) -> Record:
     return Record(
         origin=origin,
@@ -116,6 +134,7 @@ def new_record(origin: str, image: str | None, size: Sequence[int] | None = None
 
 
 def new_object(name: str | None, box: Iterable[float], mask: str | None = None, crowd: bool = False) -> LabelledObject:
+    name = name and clean(name)
     return LabelledObject(name=name, box=list(map(float, box)), mask=mask, crowd=crowd, descriptions=[], expressions=[])
 
 
@@ -149,7 +168,8 @@ def add_object(record: Record, one: LabelledObject) -> int:
 
 def size_of(record: Record) -> tuple[int, int]:
     """For a record that has coordinates."""
-    width, height = record["size"] or ()
+    assert record["size"]
+    width, height = record["size"]
     return width, height
 
 
@@ -171,3 +191,8 @@ def objects_by_name(record: Record, *, complete: bool = False) -> dict[str, list
 def box_area(one: LabelledObject) -> float:
     x1, y1, x2, y2 = one["box"]
     return (x2 - x1) * (y2 - y1)
+
+
+def shared_area(first: Sequence[float], second: Sequence[float]) -> float:
+    width, height = (min(first[axis + 2], second[axis + 2]) - max(first[axis], second[axis]) for axis in (0, 1))
+    return max(0, width) * max(0, height)

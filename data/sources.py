@@ -11,11 +11,12 @@ from deixis.data.images import IMAGE_SUFFIXES, ImageFinder, read_header
 from deixis.data.readers import refcoco, visual_genome, vqa
 from deixis.data.readers.formats import file_layout, folder_layout
 from deixis.data.readers.reading import Reading, split_of
-from deixis.data.records import Record, Split, add_object
+from deixis.data.records import LabelledObject, Record, Split, add_object, box_area, shared_area
 from deixis.data.transforms import reorient
 from deixis.model.errors import DeixisError
 
 _LABEL_SUFFIXES = (".json", ".jsonl", ".parquet", ".xml", ".p")
+_SAME_THING_IOU = 0.5
 _NOT_LABELS = {*class_files.USUAL_NAMES, visual_genome.IMAGES, "context.jsonl", "notes.json"}
 
 
@@ -152,11 +153,11 @@ def _merge(known: Record, more: Record) -> None:
         raise DeixisError(f"{more['origin']}: its size is {more['size']}, but {known['size']} in {known['origin']}")
     known["size"], known["coco_id"] = known["size"] or more["size"], known["coco_id"] or more["coco_id"]
     known["model_labelled"] |= more["model_labelled"]
-    # Where two sets label one class, as COCO and LVIS do, the second's outlines would count each thing twice.
-    labelled, count = {one["name"] for one in known["objects"]} - {None}, len(known["objects"])
-    moved = [add_object(known, one) for one in more["objects"]]
-    for one in known["objects"][count:]:
-        if one["name"] in labelled:
+    earlier = list(known["objects"])
+    labelled, moved = {one["name"] for one in earlier}, [add_object(known, one) for one in more["objects"]]
+    # Where two sets outline one thing, as COCO and LVIS do, it must not count twice under its name.
+    for one in known["objects"][len(earlier) :]:
+        if any(other["name"] == one["name"] and _overlap(one, other) > _SAME_THING_IOU for other in earlier):
             one["name"] = None
     for turn in (turn for chat in more["chats"] for turn in chat["turns"]):
         for link in turn["links"]:
@@ -169,3 +170,8 @@ def _merge(known: Record, more: Record) -> None:
     known["captions"] += [caption for caption in more["captions"] if caption not in known["captions"]]
     known["chats"] += more["chats"]
     known["questions"] += more["questions"]
+
+
+def _overlap(first: LabelledObject, second: LabelledObject) -> float:
+    shared = shared_area(first["box"], second["box"])
+    return shared / (box_area(first) + box_area(second) - shared)

@@ -10,7 +10,17 @@ from PIL import Image, ImageOps
 from deixis.data.masks import decode_mask
 from deixis.data.mirroring import mirror
 from deixis.data.pointing import drawn_region, point_at, whole_shape
-from deixis.data.records import Chat, Exchange, Pointer, Record, objects_by_name, single_objects, size_of
+from deixis.data.records import (
+    Chat,
+    Exchange,
+    Pointer,
+    Record,
+    box_area,
+    objects_by_name,
+    shared_area,
+    single_objects,
+    size_of,
+)
 from deixis.data.synthesis import instructions, robustness
 from deixis.data.synthesis.words import pick
 from deixis.model.conversation import (
@@ -119,7 +129,9 @@ def _subjects(record: Record, tower_side: int) -> dict[Task, Sequence[Any]]:
         "locate": present,
         "absent": absent,
         "expression": [(index, text) for index, one in enumerate(record["objects"]) for text in one["expressions"]],
-        "tile": range(len(present) + len(absent)) if _small_objects(record, tower_side) else [],
+        "tile": range(max(1, len({*present, *absent} - set(record["partial"]))))
+        if _small_objects(record, tower_side)
+        else [],
         "presence": [True] * len(present) + [False] * min(len(absent), len(present)),
         "grounded_caption": range(max(1, len(record["captions"]))) if present else [],
         "region": singles,
@@ -205,16 +217,22 @@ class SampleMaker:
         anchor = self._objects[pick(rng, _small_objects(self._record, self._sampling.tower_side))]
         side = side_for(anchor["box"], tile_sides(size_of(self._record), self._sampling.tower_side)) or 0
         low, high = np.subtract(anchor["box"][2:], side), np.array(anchor["box"][:2])
-        corner = rng.uniform(0, size) - side / 2 if rng.random() < _EMPTY_TILES else rng.uniform(low, high)
+        partial = self._record["partial"]
+        anywhere = rng.random() < _EMPTY_TILES and anchor["name"] not in partial
+        corner = rng.uniform(0, size) - side / 2 if anywhere else rng.uniform(low, high)
         left, top = corner.clip(0, np.maximum(size - side, 0)).astype(int).tolist()
         window = left, top, min(left + side, int(size[0])), min(top + side, int(size[1]))
 
         inside = {
-            name: [i for i in indices if _visible_share(self._objects[i]["box"], window) >= _MIN_VISIBLE]
+            name: [
+                i
+                for i in indices
+                if shared_area(self._objects[i]["box"], window) >= _MIN_VISIBLE * box_area(self._objects[i])
+            ]
             for name, indices in self._named.items()
         }
         names = instructions.shuffled([*self._named, *self._record["absent"]], rng)
-        names.sort(key=lambda name: (name != anchor["name"], not inside.get(name), name in self._record["partial"]))
+        names.sort(key=lambda name: (name != anchor["name"], not inside.get(name), name in partial))
         turns = [locate_turn(name, self._targets(inside.get(name, []), window)) for name in names[:count]]
         return replace(self._view, window=window), [[turn] for turn in turns]
 
@@ -254,8 +272,3 @@ class SampleMaker:
             x1, y1, x2, y2 = (np.clip(one["box"], (left, top) * 2, (right, bottom) * 2) - (left, top) * 2).tolist()
             targets.append(Target((x1, y1, x2, y2), mask))
         return targets
-
-
-def _visible_share(box: list[float], window: Window) -> float:
-    shared = (np.minimum(box[2:], window[2:]) - np.maximum(box[:2], window[:2])).clip(0)
-    return float(shared.prod() / np.subtract(box[2:], box[:2]).prod())

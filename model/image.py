@@ -38,7 +38,7 @@ def load_mask(path: str | os.PathLike[str]) -> np.ndarray:
         return opaque
     if file.format == "JPEG":  # its black is never quite black
         return np.asarray(image.convert("L")) > 127
-    return np.atleast_3d(image if len(image.getbands()) == 1 else image.convert("RGB")).max(2) > 0
+    return np.atleast_3d(np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))).max(2) > 0
 
 
 def hash_image(image: Image.Image) -> str:

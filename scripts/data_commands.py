@@ -112,6 +112,7 @@ def synthesize(
 ) -> None:
     """Add instruction data, hard negatives and grounded captions to any labelled set."""
     from deixis.data.readers.native import check_output, write_native
+    from deixis.data.records import TEMPLATED_KINDS
     from deixis.data.sources import read_records
     from deixis.data.synthesis import llm_chat, templated, writers
     from deixis.data.synthesis.journal import Journal
@@ -120,7 +121,7 @@ def synthesize(
     check_output(out)
     if not llm and (endpoint or "llm_chat" in (kind or [])):
         raise DeixisError("llm_chat and --endpoint need --llm, the model that writes it")
-    kinds = [one for one in kind or templated.KINDS if one != "llm_chat"]
+    kinds = [one for one in kind or TEMPLATED_KINDS if one != "llm_chat"]
     counts: Counter[str] = Counter()
     records = progress_bar(read_records(paths, images, classes), "synthesize", unit="image")
     records = templated.synthesize(records, kinds, per_image, seed, counts, templated.NameLikeness(embedder))

@@ -333,6 +333,9 @@ def test_label_studio(folder):
     (record,) = read_records(write(folder / "export.json", tasks))
     for one, masked in zip(record["objects"], (False, False, True, True), strict=True):
         assert_dog(one, masked)
+    results[0] |= {"type": "cuboidlabels"}
+    with pytest.raises(DeixisError, match="is a 'cuboidlabels'"):
+        read_records(write(folder / "export.json", tasks))
 
 
 @pytest.mark.parametrize("mode", ["P", "L"])
@@ -361,6 +364,13 @@ def test_a_class_file_renames_and_limits_negatives(folder):
     assert (first["absent"], second["absent"], second["partial"]) == ([], ["hex bolt"], ["washer"])
     write(folder / "classes.yaml", "dog: hex bolt")
     assert [one["absent"] for one in read_records(folder)] == [[], ["hex bolt"]]
+
+
+def test_a_code_matches_however_its_accents_are_stored(folder):
+    content = coco()
+    content["categories"][0]["name"] = "cafe\u0301\u00a0cup "
+    write(folder / "classes.yaml", "caf\u00e9 cup: mug")
+    assert read_records(write(folder / "l.json", content))[0]["objects"][0]["name"] == "mug"
 
 
 def test_merging_keeps_links_and_counts_no_object_twice(folder):

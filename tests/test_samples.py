@@ -16,10 +16,10 @@ from deixis.data.identity import ImageSet
 from deixis.data.masks import encode_mask
 from deixis.data.mirroring import mirror
 from deixis.data.pointing import point_at
-from deixis.data.records import new_chat, new_exchange, new_object
+from deixis.data.records import TEMPLATED_KINDS, new_chat, new_exchange, new_object
 from deixis.data.schedule import Schedule
 from deixis.data.sources import read_records
-from deixis.data.synthesis.templated import KINDS, synthesize
+from deixis.data.synthesis.templated import synthesize
 from deixis.data.tasks import TASKS, SampleMaker, Sampling, count_available
 from deixis.model.conversation import Mention
 
@@ -43,7 +43,9 @@ def test_a_crowd_is_neither_found_nor_absent():
 
 def test_samples_match_their_counts_and_all_get_their_turn(photographs):
     made = Counter()
-    for record in synthesize(read_records(photographs), KINDS, 2, 0, Counter(), lambda _, others: np.ones(len(others))):
+    for record in synthesize(
+        read_records(photographs), TEMPLATED_KINDS, 2, 0, Counter(), lambda _, others: np.ones(len(others))
+    ):
         counts = count_available(record, 192)
         for task in TASKS:
             assert len(make(record, flips=True, tower_side=192, **{task: 999})) == counts[task]

@@ -7,8 +7,8 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from deixis.data.images import coco_id
 from deixis.data.masks import check_mask
-from deixis.data.readers.reading import Reading, Text, clean, fit_box, mark_absent
-from deixis.data.records import LabelledObject, Record, new_object, size_of
+from deixis.data.readers.reading import Reading, Text, fit_box, mark_absent
+from deixis.data.records import LabelledObject, Record, clean, new_object, size_of
 from deixis.model.config import parse
 from deixis.model.errors import DeixisError
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from deixis.data.readers.reading import Reading, clean, fit_box, numbers, read_xml
-from deixis.data.records import Record, new_chat, new_exchange, new_object, size_of
+from deixis.data.readers.reading import Reading, fit_box, numbers, read_xml
+from deixis.data.records import Record, clean, new_chat, new_exchange, new_object, size_of
 from deixis.model.conversation import CAPTION_PROMPTS
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_text

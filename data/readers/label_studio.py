@@ -80,6 +80,10 @@ def _image_name(task: _Task) -> str:
 
 def _read_task(reading: Reading, origin: str, name: str, results: list[_Result]) -> Record:
     shapes = [one for one in results if one.type.removesuffix("labels") in _SHAPES]
+    for one in results:
+        is_drawn = one.value.keys() & {"height", "points", "rle"} or one.type.startswith("bitmask")
+        if is_drawn and one.type.removesuffix("labels") not in _SHAPES and all(one.id != shape.id for shape in shapes):
+            raise DeixisError(f"result {one.id} is a {one.type!r}; the shapes that are read are {', '.join(_SHAPES)}")
     sizes = {(one.original_width or 0, one.original_height or 0) for one in shapes}
     if len(sizes) > 1 or not all(min(size) for size in sizes):
         raise DeixisError("its results do not give one original_width and original_height")

@@ -15,7 +15,7 @@ from pydantic import RootModel
 from deixis.data.masks import check_mask
 from deixis.data.pointing import drawn_region
 from deixis.data.readers.reading import Reading, fit_box
-from deixis.data.records import SCHEMA, Exchange, Record, new_chat, new_exchange, new_object, new_record, size_of
+from deixis.data.records import SCHEMA, Exchange, Record, clean, new_chat, new_exchange, new_object, new_record, size_of
 from deixis.model.config import parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import atomic
@@ -125,6 +125,7 @@ def _read_row(reading: Reading, origin: str, row: dict[str, Any]) -> Record:
         located["size"],
         record["coco_id"] or located["coco_id"],
     )
+    record["absent"], record["partial"] = [*map(clean, record["absent"])], [*map(clean, record["partial"])]
     for one in record["objects"]:
         _check_object(one, record)
     for chat in record["chats"]:
@@ -139,6 +140,7 @@ def _read_row(reading: Reading, origin: str, row: dict[str, Any]) -> Record:
 def _check_object(one: Any, record: Record) -> None:
     if len(one["box"]) != 4:
         raise DeixisError("a box is x1, y1, x2, y2")
+    one["name"] = clean(one["name"] or "") or None
     if one["name"] in record["absent"]:
         raise DeixisError(f"{one['name']!r} is both labelled and absent")
     try:

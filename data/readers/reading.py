@@ -9,18 +9,18 @@ from typing import Annotated, Any
 from xml.etree import ElementTree
 
 import numpy as np
-from pydantic import StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
 from deixis.data.classes import ClassFile
 from deixis.data.images import IMAGE_SUFFIXES, ImageFinder, coco_id, read_header
 from deixis.data.masks import check_mask, encode_mask
-from deixis.data.records import LabelledObject, Record, Split, new_object, new_record
+from deixis.data.records import LabelledObject, Record, Split, clean, new_object, new_record
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_lines
 from deixis.model.image import MAX_PIXELS, Size
 from deixis.model.region import Region
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(clean)]
 _NOMINAL_SIZE = (1000, 1000)  # for relative coordinates, when labels are checked without their images
 
 
@@ -182,7 +182,3 @@ def mark_absent(records: list[Record]) -> list[Record]:
         present = {one["name"] for one in record["objects"]}
         record["absent"] = [name for name in names if name not in present]
     return records
-
-
-def clean(text: str) -> str:
-    return " ".join(text.split())

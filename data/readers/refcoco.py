@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from deixis.data.readers.coco import Id, index_coco
-from deixis.data.readers.reading import Reading, Text, clean, fit_box
-from deixis.data.records import Record, Split, add_object, new_object, size_of
+from deixis.data.readers.reading import Reading, Text, fit_box
+from deixis.data.records import Record, Split, add_object, clean, new_object, size_of
 from deixis.model.config import parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_json

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, PositiveInt
 
-from deixis.data.readers.reading import Reading, clean, fit_box
-from deixis.data.records import Record, new_object, size_of
+from deixis.data.readers.reading import Reading, fit_box
+from deixis.data.records import Record, clean, new_object, size_of
 from deixis.model.config import parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_json

@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, FiniteFloat
 
 from deixis.data.readers.inline_boxes import read_inline_boxes
-from deixis.data.readers.reading import Reading, Text, clean, fit_box, mark_absent
-from deixis.data.records import Record, new_chat, new_object, size_of
+from deixis.data.readers.reading import Reading, Text, fit_box, mark_absent
+from deixis.data.records import Record, clean, new_chat, new_object, size_of
 from deixis.model.config import parse
 from deixis.model.conversation import GROUNDING_REQUEST
 from deixis.model.errors import DeixisError
@@ -21,7 +21,7 @@ _RELATIVE_BOX = re.compile(rf"\s*\[({_SHARE},{_SHARE},{_SHARE},{_SHARE})\]")
 class Question(BaseModel):
     question_id: int | str | None = None
     image: str | None = None
-    text: Text = Field(validation_alias=AliasChoices("text", "instruction"))
+    text: Annotated[str, Field(pattern=r"\S")] = Field(validation_alias=AliasChoices("text", "instruction"))
     answer: str | None = Field(default=None, validation_alias=AliasChoices("output", "label", "answer"))
 
 
@@ -58,7 +58,7 @@ def read_answers(reading: Reading, path: Path) -> dict[str, str]:
     for label, line in reading.json_lines(path):
         with reading.entry(label, path):
             answer = parse(Answer, line)
-            answers[str(answer.question_id)] = answer.text.strip()
+            answers[str(answer.question_id)] = _clean_lines(answer.text)
     return answers
 
 
@@ -73,7 +73,7 @@ def read_vqa(reading: Reading, _content: Any) -> list[Record]:
     for label, line in reading.json_lines(questions):
         with reading.entry(label, questions) as origin:
             question = parse(Question, line)
-            text = question.text.replace(GROUNDING_REQUEST.strip(), "").replace("<image>", "").strip()
+            text = _clean_lines(question.text).replace(GROUNDING_REQUEST.strip(), "").replace("<image>", "").strip()
             answer, key = question.answer or answers.get(str(question.question_id)), question.image or origin
             record = records[key] = records.get(key) or reading.record(origin, question.image)
             if not answer:
@@ -96,6 +96,10 @@ def read_captions_and_boxes(reading: Reading, _content: Any) -> list[Record]:
             record["objects"] = [new_object(one.category, _in_pixels(one.bbox, record)) for one in context.instances]
             records.append(record)
     return mark_absent(records)
+
+
+def _clean_lines(text: str) -> str:
+    return "\n".join(map(clean, text.strip().splitlines()))
 
 
 def _split(text: str, record: Record) -> list[Any]:

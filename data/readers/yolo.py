@@ -4,7 +4,7 @@ from pathlib import Path
 
 from deixis.data.images import list_images
 from deixis.data.readers.reading import Reading, fit_box, mark_absent, numbers, polygon_object, split_of
-from deixis.data.records import LabelledObject, Record, new_object, size_of
+from deixis.data.records import LabelledObject, Record, clean, new_object, size_of
 from deixis.model.config import parse_yaml
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_text
@@ -22,7 +22,10 @@ def label_files(folder: Path) -> list[Path]:
 def name_list(folder: Path) -> list[str]:
     paths = (place / name for place in (folder, folder / "labels") for name in NAME_LISTS)
     path = next((path for path in paths if path.is_file()), None)
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()] if path else []
+    names = [clean(line) for line in read_text(path).splitlines() if line.strip()] if path else []
+    if path and not names:
+        raise DeixisError(f"{path}: it names no class")
+    return names
 
 
 def read_yolo(reading: Reading, _content: None) -> list[Record]:
@@ -71,6 +74,8 @@ def _class_names(folder: Path) -> dict[int, str]:
         if isinstance(content, dict) and isinstance(names := content.get("names"), list | dict):
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
             return {int(numbers([str(index)])[0]): str(name) for index, name in pairs}
+        if path.name == "data.yaml":
+            raise DeixisError(f"{path}: it has no list of names")
     return dict(enumerate(name_list(folder) or name_list(folder.parent)))
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 from PIL import Image, ImageFilter
 
-from deixis.data.readers.reading import clean, mask_object
-from deixis.data.records import Record, new_record
+from deixis.data.readers.reading import mask_object
+from deixis.data.records import Record, clean, new_record
 from deixis.data.synthesis.journal import Journal
 from deixis.model.drawing import save_picture
 from deixis.model.field.automatic_masks import automatic_masks
@@ -37,8 +37,8 @@ _LIST_ITEM = re.compile(r"(?:^|\n|\s(?=\d[.)]\s))\s*(?:\d[.)]\s|[-*]\s)?")
 
 def crop_for_captioning(image: Image.Image, mask: np.ndarray) -> Image.Image:
     """The mask's box, dim and blurred outside the mask, padded to a square with black."""
-    x1, y1, x2, y2 = box = tuple(map(int, Region.mask(mask).bounds(image.size)))
-    crop, side = image.crop(box), max(x2 - x1, y2 - y1)
+    x1, y1, x2, y2 = map(int, Region.mask(mask).bounds(image.size))
+    crop, side = image.crop((x1, y1, x2, y2)), max(x2 - x1, y2 - y1)
     faded = crop.filter(ImageFilter.GaussianBlur(_BLUR)).point(lambda value: round(value * _DIMMING))
     square = Image.new("RGB", (side, side))
     square.paste(

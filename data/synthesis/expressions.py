@@ -1,10 +1,9 @@
 """Referring expressions that the labels prove to fit one object alone."""
 
+import math
 from collections.abc import Callable
 
-import numpy as np
-
-from deixis.data.records import Record, box_area, objects_by_name
+from deixis.data.records import Record, box_area, objects_by_name, size_of
 from deixis.data.synthesis.words import NUMBERS, is_countable, plural
 
 _MAX_RIVALS = 6
@@ -13,7 +12,7 @@ _SIZE_RATIO = 2
 
 
 def is_noticeable(record: Record, index: int) -> bool:
-    return box_area(record["objects"][index]) >= _MIN_SHARE * np.prod(record["size"] or 0)
+    return box_area(record["objects"][index]) >= _MIN_SHARE * math.prod(size_of(record))
 
 
 def precedes(first: list[float], second: list[float], axis: int) -> bool:
@@ -51,7 +50,7 @@ def _among_rivals(record: Record, name: str, index: int, indices: list[int]) -> 
     if beats(lambda other: precedes(box, other, 1)) == len(rivals):
         texts.append(f"the {'upper' if pair else 'topmost'} {name}")
     if beats(lambda other: precedes(other, box, 1)) == len(rivals):
-        texts.append(f"the {'lower' if pair else 'lowest'} {name} in the picture")
+        texts.append(f"the {'lower' if pair else 'lowest'} {name}")
     if all(box_area(own) >= _SIZE_RATIO * box_area(rival) for rival in rivals):
         texts.append(f"the {name} that looks {'larger' if pair else 'largest'}")
     if all(_SIZE_RATIO * box_area(own) <= box_area(rival) for rival in rivals):

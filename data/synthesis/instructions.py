@@ -78,7 +78,8 @@ def expression(record: Record, rng: np.random.Generator) -> Iterator[Chat]:
 
 
 def counting(record: Record, rng: np.random.Generator) -> Iterator[Chat]:
-    for name, indices in shuffled(countable_names(record), rng):
+    # Most classes appear once, and a model would learn always to say one.
+    for name, indices in sorted(shuffled(countable_names(record), rng), key=lambda entry: len(entry[1]) == 1):
         noun = plural(name) if len(indices) > 1 else name
         answer: list[Piece] = [f"There {be(name, len(indices))} ", (f"{NUMBERS[len(indices)]} {noun}", indices), "."]
         yield new_chat([new_exchange(pick(rng, _ASK_COUNT).format(plural(name)), answer)])

@@ -19,7 +19,7 @@ _ASK_PRESENCE = (
     "Does this picture show {a}?",
     "Do you spot {a} here?",
 )
-_MIN_LIKENESS = 0.45
+_MIN_LIKENESS = 0.52
 _OPPOSITES = {"left": "right", "right": "left", "higher": "lower", "lower": "higher"}
 
 
@@ -69,7 +69,7 @@ def pick_wording(rng: np.random.Generator) -> str:
 
 def _wrong_number(name: str, indices: list[int], rng: np.random.Generator) -> Pair:
     count, things = len(indices), plural(name)
-    wrong = pick(rng, [number for number in range(count + 1, count + 4) if number < len(NUMBERS)] or [count - 3])
+    wrong = pick(rng, [number for number in range(2, len(NUMBERS)) if 0 < abs(number - count) <= 2])
     wording, found = (
         pick(rng, ["Point out the {} {}.", "Where are the {} {}?"]),
         (f"{NUMBERS[count]} {things}", indices),

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from deixis.data.records import Chat, Record
+from deixis.data.records import TEMPLATED_KINDS, Chat, Record
 from deixis.data.synthesis import instructions, robustness
 from deixis.data.synthesis.expressions import unique_expressions
 from deixis.model import hub
@@ -22,7 +22,6 @@ _SINGLES: dict[str, Callable[..., Iterator[Chat]]] = {
     "counting": instructions.counting,
     "grounded_caption": instructions.grounded_caption,
 }
-KINDS = (*_SINGLES, "absent", "near_miss", "false_premise")
 
 
 class NameLikeness:
@@ -47,8 +46,8 @@ def synthesize(
     likeness: robustness.Likeness,
 ) -> Iterator[Record]:
     """Up to `per_image` chats of each kind, or pairs for the three that mislead. `counts` tallies them."""
-    if unknown := set(kinds) - set(KINDS):
-        raise DeixisError(f"unknown kind {min(unknown)!r}; the kinds are {', '.join(KINDS)} and llm_chat")
+    if unknown := set(kinds) - set(TEMPLATED_KINDS):
+        raise DeixisError(f"unknown kind {min(unknown)!r}; the kinds are {', '.join(TEMPLATED_KINDS)} and llm_chat")
     pairs: dict[str, Callable[..., Iterator[robustness.Pair]]] = {
         "absent": robustness.absent,
         "near_miss": partial(robustness.near_miss, likeness=likeness),
@@ -57,7 +56,7 @@ def synthesize(
     for number, record in enumerate(records):
         asked = {_asked(chat) for chat in record["chats"]}
         for kind in kinds if record["objects"] else ():
-            rng = np.random.default_rng([seed, number, KINDS.index(kind)])
+            rng = np.random.default_rng([seed, number, TEMPLATED_KINDS.index(kind)])
             made = pairs[kind](record, rng) if kind in pairs else ((chat,) for chat in _SINGLES[kind](record, rng))
             for chats in islice((chats for chats in made if _asked(chats[0]) not in asked), per_image):
                 for chat in chats:
