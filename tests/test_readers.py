@@ -333,7 +333,7 @@ def test_label_studio(folder):
     (record,) = read_records(write(folder / "export.json", tasks))
     for one, masked in zip(record["objects"], (False, False, True, True), strict=True):
         assert_dog(one, masked)
-    results[0] |= {"type": "cuboidlabels"}
+    results[0] |= {"id": "other", "type": "cuboidlabels"}
     with pytest.raises(DeixisError, match="is a 'cuboidlabels'"):
         read_records(write(folder / "export.json", tasks))
 
