@@ -21,6 +21,7 @@ from deixis.model.grounded import GroundedModel
 from deixis.model.region import Region
 
 _ABSENT_PER_IMAGE = 4
+_MAX_INSTANCES = 50  # more than are labelled; a half-trained model may offer thousands, and SAM would draw each
 _PICTURE_SIDE = 800
 
 
@@ -68,7 +69,7 @@ def _score_grounding(model: GroundedModel, image: Image.Image, record: Record, r
     named = objects_by_name(record)
     rng = np.random.default_rng(list("".join(named).encode()))
     absent = [record["absent"][index] for index in rng.permutation(len(record["absent"]))[:_ABSENT_PER_IMAGE]]
-    groundings = model.ground(image, [*named, *absent])
+    groundings = model.ground(image, [*named, *absent], limit=_MAX_INSTANCES + len(record["objects"]))
     result.values["absent_rejected"] += [not grounding.instances for grounding in groundings[len(named) :]]
     result.pictures["ground"] = draw_groundings(image, groundings)
     # A model that was trained on tiles is meant to find small objects too.

@@ -6,6 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 from deixis.model.network import Features, GroundedNetwork
+from deixis.model.tiling import Window
 
 
 class EncodedImage:
@@ -24,6 +25,9 @@ class EncodedImage:
     @cached_property
     def sam(self) -> Tensor:
         return self.network.sam.encode(self.image)
+
+    def tile(self, window: Window) -> "EncodedImage":
+        return self if window == (0, 0, *self.size) else EncodedImage(self.network, self.image.crop(window))
 
     def features(self, *, dense: bool, sam: bool = False) -> Features:
         return Features(self.tower, self.dense if dense else None, {0: self.sam} if sam else {})

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,14 +24,14 @@ from deixis.model.drawing import draw_marks
 from deixis.model.encoded_image import EncodedImage
 from deixis.model.errors import DeixisError
 from deixis.model.generation import Answer, generate
-from deixis.model.image import Box, ImageLike, load_image
+from deixis.model.image import ImageLike, load_image
 from deixis.model.markup import read_boxes, read_marks
 from deixis.model.nets.sam import to_mask
 from deixis.model.network import GroundedNetwork
 from deixis.model.region import Region
-from deixis.model.results import Grounding, Instance, Reply
+from deixis.model.results import Detection, Grounding, Instance, Reply
 from deixis.model.row import Group, Row, pack
-from deixis.model.tiling import merge_tiles, tile_sides, tile_windows
+from deixis.model.tiling import Window, merge_tiles, tile_sides, tile_windows
 
 _BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
 _BOX_LIST_TOKENS = 512
@@ -135,11 +134,12 @@ class GroundedModel:
         threshold: float | None = None,
         *,
         tiles: bool | None = None,
+        limit: int | None = None,
     ) -> list[Grounding]:
         """One grounding for each phrase. Instances that score under `threshold` are left out.
 
         With `tiles`, a large image is also searched tile by tile for small objects. The default is whether the
-        checkpoint was trained that way.
+        checkpoint was trained that way. With a `limit`, a phrase gets at most that many instances.
         """
         self._require_grounding()
         phrases = [phrases] if isinstance(phrases, str) else list(phrases)
@@ -148,18 +148,28 @@ class GroundedModel:
         if threshold is not None and not 0 <= threshold <= 1:
             raise DeixisError(f"threshold is from 0 to 1, not {threshold}")
         seen, network = self.encode(image), self.network
-        found = self._locate(seen, phrases, threshold)
-        sides = tile_sides(seen.size, network.tower.prepare.side)
-        if sides and (network.config.tiles if tiles is None else tiles):
-            passes = [((0, 0, *seen.size), len(sides), found)] + [
-                (window, level, self._locate(EncodedImage(network, seen.image.crop(window)), phrases, threshold))
-                for level, side in enumerate(sides)
-                for window in tile_windows(seen.size, side)
-            ]
-            by_phrase = (
-                [(window, level, each[index]) for window, level, each in passes] for index in range(len(phrases))
-            )
-            found = [merge_tiles(one, seen.size, sides) for one in by_phrase]
+        whole = 0, 0, *seen.size
+        use_tiles = network.config.tiles if tiles is None else tiles
+        sides = tile_sides(seen.size, network.tower.prepare.side) if use_tiles else []
+        windows = [(window, level) for level, side in enumerate(sides) for window in tile_windows(seen.size, side)]
+        detections: list[list[tuple[Window, int, Detection]]] = [[] for _ in phrases]
+        for window, level in [(whole, len(sides)), *windows]:
+            for some, more in zip(detections, self._locate(seen.tile(window), phrases, threshold), strict=True):
+                some += [(window, level, one) for one in more]
+        kept = [
+            (merge_tiles(some, seen.size, sides) if sides else [(whole, one) for _, _, one in some])[:limit]
+            for some in detections
+        ]
+
+        # SAM is the larger cost, so it runs only for what was kept, and once for each tile.
+        found: list[list[Instance]] = [[] for _ in phrases]
+        for window in dict.fromkeys(window for some in kept for window, _ in some):
+            tile = seen.tile(window)
+            for instances, placed in zip(found, kept, strict=True):
+                outlined = self._outline(tile, [one for place, one in placed if place == window])
+                instances += [one.moved(*window[:2], seen.size) for one in outlined]
+        for instances in found:
+            instances.sort(key=lambda one: -one.score)
         return [Grounding(phrase, (0, len(phrase)), one) for phrase, one in zip(phrases, found, strict=True)]
 
     @torch.no_grad()
@@ -224,14 +234,14 @@ class GroundedModel:
             )
         return answers
 
-    def _locate(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Instance]]:
+    def _locate(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Detection]]:
         network, conversations = self.network, [[locate_turn(phrase.strip())] for phrase in phrases]
         found = []
         if network.config.style == "text":
             for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
                 boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
                 found.append(
-                    self._outline(seen, boxes if answer.confidence >= (threshold or 0) else [], answer.confidence)
+                    [Detection(box, answer.confidence) for box in boxes if answer.confidence >= (threshold or 0)]
                 )
             return found
         # The answer's form is known, so it is read in one pass instead of being generated.
@@ -252,7 +262,7 @@ class GroundedModel:
         if codec.style == "text":
             for index in range(2, len(pieces), 2):
                 boxes, pieces[index] = read_boxes(pieces[index], seen.size)
-                found.append(self._outline(seen, boxes, answer.confidence))
+                found.append([Detection(box, answer.confidence) for box in boxes])
         elif ranges:
             phrases = [answer.ids[start:end] for start, end in ranges]
             found = self._detect(seen, torch.stack(answer.seg_states), phrases, None)
@@ -260,15 +270,15 @@ class GroundedModel:
         text = "".join(pieces)
         margin = len(text) - len(text.lstrip())
         groundings = []
-        for index, instances in zip(range(1, len(pieces), 2), found, strict=True):
+        for index, detections in zip(range(1, len(pieces), 2), found, strict=True):
             if phrase := pieces[index].strip():
                 start = len("".join(pieces[:index])) + pieces[index].index(phrase) - margin
-                groundings.append(Grounding(phrase, (start, start + len(phrase)), instances))
+                groundings.append(Grounding(phrase, (start, start + len(phrase)), self._outline(seen, detections)))
         return Reply(text.strip(), groundings)
 
     def _detect(
         self, seen: EncodedImage, states: Tensor, phrases: list[list[int]], threshold: float | None
-    ) -> list[list[Instance]]:
+    ) -> list[list[Detection]]:
         images = torch.zeros(len(phrases), dtype=torch.long)
         proposals = self.network.propose(seen.features(dense=True), images, states, phrases)
         found = []
@@ -277,22 +287,20 @@ class GroundedModel:
                 index, self.network.config.head.threshold if threshold is None else threshold
             )
             prompt = None if proposals.prompts is None else proposals.prompts[index]
+            pixels = (boxes.cpu() * torch.tensor(seen.size * 2)).tolist()
             found.append(
-                self._outline(seen, (boxes.cpu() * torch.tensor(seen.size * 2)).tolist(), scores.tolist(), prompt)
+                [Detection(tuple(box), score, prompt) for box, score in zip(pixels, scores.tolist(), strict=True)]
             )
         return found
 
-    def _outline(
-        self, seen: EncodedImage, boxes: list[Box], scores: float | list[float], prompt: Tensor | None = None
-    ) -> list[Instance]:
-        if not boxes:
+    def _outline(self, seen: EncodedImage, detections: list[Detection]) -> list[Instance]:
+        """For detections of one phrase."""
+        if not detections:
             return []
-        corners = torch.tensor(boxes).view(-1, 2, 2) / torch.tensor(seen.size)
-        logits, _ = self.network.sam.segment(seen.sam, seen.size, corners, prompt)
-        return [
-            Instance((x1, y1, x2, y2), CompactMask.of(to_mask(one[0], seen.size)), float(score))
-            for (x1, y1, x2, y2), one, score in zip(boxes, logits, np.broadcast_to(scores, len(boxes)), strict=True)
-        ]
+        corners = torch.tensor([one.box for one in detections]).view(-1, 2, 2) / torch.tensor(seen.size)
+        logits, _ = self.network.sam.segment(seen.sam, seen.size, corners, detections[0].prompt)
+        masks = (CompactMask.of(to_mask(one[0], seen.size)) for one in logits)
+        return [Instance(one.box, mask, one.score) for one, mask in zip(detections, masks, strict=True)]
 
     def _marked_instance(self, seen: EncodedImage, mark: Region, score: float) -> Instance:
         mask = (

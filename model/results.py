@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from deixis.model.compact_mask import CompactMask
-from deixis.model.image import Box
+from deixis.model.image import Box, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Detection:
+    """An instance before SAM has drawn its mask, in the pixels of the picture or tile that it was found in."""
+
+    box: Box
+    score: float
+    prompt: Any = None  # the <seg> state as a further prompt for SAM, [its width]
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +28,13 @@ class Instance:
     def mask(self) -> np.ndarray:
         """bool [height, width], made anew on each use."""
         return self.compact_mask.expand()
+
+    def moved(self, left: int, top: int, size: Size) -> "Instance":
+        """An instance of a tile, as one of the image of `size` that it was cut from."""
+        x1, y1, x2, y2 = self.box
+        return Instance(
+            (x1 + left, y1 + top, x2 + left, y2 + top), self.compact_mask.moved(left, top, size), self.score
+        )
 
     def summary(self) -> dict[str, Any]:
         box = [round(value, 1) for value in self.box]

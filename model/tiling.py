@@ -4,7 +4,6 @@ The finest tiles have the tower's own side, so they show native pixels. Each coa
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torchvision.ops import nms
 
 from deixis.model.image import Size
-from deixis.model.results import Instance
+from deixis.model.results import Detection
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2
 
@@ -46,25 +45,23 @@ def tile_windows(size: Size, side: int) -> list[Window]:
     ]
 
 
-def merge_tiles(found: Sequence[tuple[Window, int, list[Instance]]], size: Size, sides: list[int]) -> list[Instance]:
-    """`found` has each window, its level and its instances in its own pixels. The whole image is level `len(sides)`."""
-    kept = []
-    for window, level, instances in found:
-        (left, top), margin = window[:2], _EDGE * _extent(window)
+def merge_tiles(
+    found: Sequence[tuple[Window, int, Detection]], size: Size, sides: list[int]
+) -> list[tuple[Window, Detection]]:
+    """Each object once, best first. `found` has each detection's window and level; the whole image's is last."""
+    kept, boxes = [], []
+    for window, level, one in found:
+        box = np.add(one.box, window[:2] * 2)
         inner = np.array([window[0] > 0, window[1] > 0, window[2] < size[0], window[3] < size[1]])
-        for one in instances:
-            x1, y1, x2, y2 = box = (one.box[0] + left, one.box[1] + top, one.box[2] + left, one.box[3] + top)
-            is_cut = (inner & (np.abs(np.subtract(box, window)) <= margin)).any()
-            # Levels share a band of sizes, so that a slightly wrong box is not dropped by both.
-            too_small = level > 0 and _extent(box) < 0.75 * OVERLAP * sides[level - 1]
-            too_large = level < len(sides) and _extent(box) > 1.5 * OVERLAP * sides[level]
-            if not (is_cut or too_small or too_large):
-                kept.append(replace(one, box=(x1, y1, x2, y2), compact_mask=one.compact_mask.moved(left, top, size)))
-    boxes, scores = (
-        torch.tensor([one.box for one in kept]).float().view(-1, 4),
-        torch.tensor([one.score for one in kept]),
-    )
-    return [kept[index] for index in nms(boxes, scores, _DUPLICATE_IOU)]
+        is_cut = (inner & (np.abs(box - window) <= _EDGE * _extent(window))).any()
+        # Levels share a band of sizes, so that a slightly wrong box is not dropped by both.
+        too_small = level > 0 and _extent(one.box) < 0.75 * OVERLAP * sides[level - 1]
+        too_large = level < len(sides) and _extent(one.box) > 1.5 * OVERLAP * sides[level]
+        if not (is_cut or too_small or too_large):
+            kept.append((window, one))
+            boxes.append(box.tolist())
+    scores = torch.tensor([one.score for _, one in kept])
+    return [kept[index] for index in nms(torch.tensor(boxes).float().view(-1, 4), scores, _DUPLICATE_IOU)]
 
 
 def _extent(box: Sequence[float]) -> float:

@@ -41,6 +41,8 @@ def test_synthesized_data_is_shown_converted_and_trained_on(command, train, phot
         "ground", tmp_path / "run", *settings, "data.max_validation_images=0", recipe="finetune", data=["made.parquet"]
     )
     assert sum(logged(run / "stage2_ground", "objects")) > 0
+    # The tiny tower's side makes these photographs large, so the recipe trained on tiles.
+    assert json.loads((run / "stage2_ground/model/config.json").read_text())["model"]["tiles"]
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from deixis.data.masks import encode_mask
 from deixis.data.sources import read_records
 from deixis.data.tasks import SampleMaker, Sampling
 from deixis.eval.scoring import score_record, summarise
-from deixis.model import GroundedModel, Instance
+from deixis.model import GroundedModel
 from deixis.model.compact_mask import CompactMask
+from deixis.model.results import Detection, Instance
 from deixis.model.tiling import tile_windows
 
 
@@ -58,9 +59,18 @@ def test_each_object_is_found_once_across_tiles_and_levels(network, monkeypatch)
         """A perfect detector of white things, but for those of under four pixels as the tower sees them."""
         pieces, count = ndimage.label(np.array(seen.image)[..., 0] > 0)
         masks = [CompactMask.of(pieces == piece) for piece in range(1, count + 1)]
-        return [[Instance(one.window, one, 0.9) for one in masks if one.area**0.5 * 64 / max(seen.size) >= 4]]
+        return [[Detection(one.window, 0.9) for one in masks if one.area**0.5 * 64 / max(seen.size) >= 4]]
+
+    def outline(_model, seen, detections):
+        white = np.array(seen.image)[..., 0] > 0
+        crops = [
+            CompactMask.of(white[y1:y2, x1:x2]).moved(x1, y1, seen.size)
+            for x1, y1, x2, y2 in (one.box for one in detections)
+        ]
+        return [Instance(one.box, mask, one.score) for one, mask in zip(detections, crops, strict=True)]
 
     monkeypatch.setattr(GroundedModel, "_locate", locate)
+    monkeypatch.setattr(GroundedModel, "_outline", outline)
     boxes = [
         (0, 0, 6, 6),
         (60, 60, 68, 68),
@@ -74,6 +84,7 @@ def test_each_object_is_found_once_across_tiles_and_levels(network, monkeypatch)
         image.paste("white", box)
     model = GroundedModel(as_if_trained(network))
     assert len(model.ground(image, "it")[0].instances) == 2
+    assert len(model.ground(image, "it", tiles=True, limit=3)[0].instances) == 3
     found = model.ground(image, "it", tiles=True)[0].instances
     assert sorted(one.box for one in found) == sorted(boxes)
     assert np.array_equal(np.any([one.mask for one in found], 0), np.array(image)[..., 0] > 0)

@@ -129,7 +129,7 @@ def test_finetune_splits_by_image_keeps_the_best_and_scores_it(train, tiny_relea
 
     merits = iter([1, 3, 2])
     monkeypatch.setattr(Validation, "merit", lambda _: next(merits))
-    settings = ["ground.samples=24", "ground.batch=8", "ground.validations=3"]
+    settings = ["ground.samples=24", "ground.batch=8", "ground.validations=3", "ground.tasks.tile=0"]
     options = {"recipe": "finetune", "init": tiny_release, "data": [photographs / "train.json"]}
     train("ground", tmp_path, *settings, "engine.stop_after=2", **options)
     second_step = weights(tmp_path / "stage2_ground/checkpoint-00000002")
