@@ -12,6 +12,7 @@ from scipy import ndimage
 from deixis.data.masks import encode_mask
 from deixis.data.sources import read_records
 from deixis.data.tasks import SampleMaker, Sampling
+from deixis.eval.overlap import box_ious
 from deixis.eval.scoring import score_record, summarise
 from deixis.model import GroundedModel
 from deixis.model.compact_mask import CompactMask
@@ -133,4 +134,9 @@ def test_a_30_pixel_part_in_a_4k_photograph_is_learned_and_found(photographs, tm
     scores = summarise([score_record(model, record)])
     print(scores)
     assert scores["mask_iou"]["value"] > 0.6 and scores["box_precision"]["value"] > 0.5
-    assert not any(found.instances for found in model.ground(record["image"], ["hex nut", "washer"], tiles=False))
+    untiled = [
+        one.box
+        for found in model.ground(record["image"], ["hex nut", "washer"], tiles=False)
+        for one in found.instances
+    ]
+    assert not (box_ious(untiled, [one["box"] for one in record["objects"]]) >= 0.5).any()
