@@ -145,7 +145,7 @@ def label(
     captioner: Annotated[
         str, typer.Option(help="A SmolVLM, Idefics3 or LLaVA model.")
     ] = "HuggingFaceTB/SmolVLM-500M-Instruct",
-    masks_per_image: Annotated[int, typer.Option(min=1, help="The largest are kept.")] = 16,
+    masks_per_image: Annotated[int, typer.Option(min=1, help="Large, compact ones are kept first.")] = 16,
     min_quality: Annotated[float, typer.Option(help="The lowest IoU that SAM may estimate for a mask.")] = 0.85,
     prompts: Annotated[Path | None, typer.Option(help="A VQA jsonl of the questions to ask of each crop.")] = None,
     export: Annotated[bool, typer.Option("--export", help="Stop at the crops and questions.jsonl.")] = False,

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from PIL import Image, ImageFilter
+from torch import Tensor
 
 from deixis.data.readers.reading import mask_object
 from deixis.data.records import Record, clean, new_record
@@ -32,6 +34,8 @@ _ANSWER_STARTS = dict(zip(QUESTIONS, ("It is a", "A", "1."), strict=True))
 _CLICKS_PER_SIDE = 12
 _DIMMING, _BLUR = 0.1, 2
 _ANSWER_TOKENS = 48
+# These describe the crop's padding, or nothing.
+_EMPTY = re.compile(r"\b(object|background)$", re.IGNORECASE)
 _LIST_ITEM = re.compile(r"(?:^|\n|\s(?=\d[.)]\s))\s*(?:\d[.)]\s|[-*]\s)?")
 
 
@@ -62,8 +66,8 @@ class CropLabeller:
             if key not in self._masks.entries:
                 image = load_image(path)
                 logits = automatic_masks(sam, sam.encode(image), image.size, _CLICKS_PER_SIDE, min_quality)
-                largest = (logits > 0).sum((1, 2)).argsort(descending=True)[:most]
-                masks = [mask for one in logits[largest] if (mask := to_mask(one, image.size)).any()]
+                likeliest = _thingness(logits > 0).argsort(descending=True)[:most]
+                masks = [mask for one in logits[likeliest] if (mask := to_mask(one, image.size)).any()]
                 for number, mask in enumerate(masks):
                     save_picture(crop_for_captioning(image, mask), self.folder / f"crops/{key}-{number}.jpg")
                 self._masks.add(
@@ -131,9 +135,18 @@ class CropLabeller:
         ]
 
 
+def _thingness(masks: Tensor) -> Tensor:
+    """Higher for large, compact masks [n, h, w] that keep off the borders. Sky and ground make unreadable crops."""
+    areas = masks.float().mean((1, 2))
+    longest = torch.maximum(masks.any(1).float().mean(1), masks.any(2).float().mean(1))
+    edges = masks[:, 0], masks[:, -1], masks[:, :, 0], masks[:, :, -1]
+    touched = torch.stack([edge.any(1) for edge in edges]).sum(0)
+    return areas**1.5 / longest**2 * 0.1 ** (touched - 1).clamp_min(0)
+
+
 def _descriptions(answer: str) -> list[str]:
     """The first sentence of each item. A last one that was cut off is left out."""
     items = [clean(item) for item in _LIST_ITEM.split(answer) if item.strip()]
     if len(items) > 1 and items[0].endswith(".") and not items[-1].endswith("."):
         items.pop()
-    return [text for item in items if len(text := item.split(". ")[0].strip(' ."')) > 2]
+    return [text for item in items if len(text := item.split(". ")[0].strip(' ."')) > 2 and not _EMPTY.search(text)]
