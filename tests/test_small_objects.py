@@ -133,7 +133,7 @@ def test_a_30_pixel_part_in_a_4k_photograph_is_learned_and_found(photographs, tm
     )
     scores = summarise([score_record(model, record)])
     print(scores)
-    assert scores["mask_iou"]["value"] > 0.6 and scores["box_precision"]["value"] > 0.4
+    assert scores["mask_iou"]["value"] > 0.6 and scores["box_precision"]["value"] > 0.5
     untiled = [
         one.box
         for found in model.ground(record["image"], ["hex nut", "washer"], tiles=False)
