@@ -83,8 +83,12 @@ class Pipeline:
             build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
         ranks.say(f"{name}: finished; the field is in {folder}")
 
+    def _manifest(self) -> Manifest:
+        """Of the model that the next stage starts from."""
+        return read_manifest(self.source) if self.source else Manifest(model=self.recipe.model)
+
     def _tower_side(self) -> int:
-        model = read_manifest(self.source).model if self.source else self.recipe.model
+        model = self._manifest().model
         return tower_side(resolve_source(model.tower or model.backbone, self.run.base))
 
     def _scene(self) -> Path | None:
@@ -96,7 +100,7 @@ class Pipeline:
     def _plan(self, stages: Sequence[Stage], corpus: Corpus) -> list[StagePlan]:
         if "field" in self.stages and (scene := self._scene()):
             read_nerfstudio(scene)
-        manifest = read_manifest(self.source) if self.source else Manifest(model=self.recipe.model)
+        manifest = self._manifest()
         trained, plans = set(manifest.trained), []
         for stage in stages:
             with blame(folder_name(stage)):
@@ -130,7 +134,7 @@ class Pipeline:
         if plan.idle:
             ranks.say(f"{name}: nothing in the data trains {', '.join(plan.idle)}")
         if self.source:
-            return Start(read_manifest(self.source), self.source)
+            return Start(self._manifest(), self.source)
         sources = recipe.model.sources() | settings["pinned"]
         located = {
             key: source if key in settings["pinned"] else resolve_source(source, run.base)
