@@ -1,22 +1,26 @@
-"""Attention over a branch layout, for any transformers decoder: three back ends and a key-value cache."""
+"""Attention over a branch layout, for any transformers decoder: three back ends."""
 
 from collections.abc import Callable
-from functools import cache
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import AttentionInterface
 
 from deixis.model.branches import Layout
 from deixis.model.config import Attention
+from deixis.model.devices import compiled
 from deixis.model.errors import DeixisError
 
 IMPLEMENTATION = "deixis_branches"
 _FLEX_BLOCK = 128
+# cuDNN's kernel would be planned anew for each length of row.
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # (layer, query [1, heads, tokens, d], key and value [1, kv heads, tokens, d], scale) -> [1, heads, tokens, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -34,13 +38,15 @@ def _dispatch(
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def plan_attention(layout: Layout, backend: Attention, dtype: torch.dtype) -> Attend:
-    """Build the masks for one row once; every layer then calls the result."""
+def plan_attention(layout: Layout, backend: Attention, dtype: torch.dtype, device: torch.device) -> Attend:
+    """Build the masks for one row once; every layer then calls the result. `layout` is on the CPU."""
     if backend == "flash" and layout.is_plain():
-        return _flash(layout)
-    if backend == "flex" or (backend != "sdpa" and layout.group.is_cuda and _flex_runs_here()):
-        return _flex(layout)
-    return _sdpa(layout, dtype)
+        return _flash(layout, device)
+    # FlexAttention must first be compiled, which only training repays.
+    can_flex = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if backend == "flex" or (backend != "sdpa" and can_flex and torch.is_grad_enabled()):
+        return _flex(layout, device)
+    return _sdpa(layout, dtype, device)
 
 
 def check_backend(backend: Attention, device: torch.device, dtype: torch.dtype) -> None:
@@ -54,11 +60,7 @@ def check_backend(backend: Attention, device: torch.device, dtype: torch.dtype) 
         import flash_attn  # noqa: F401
 
 
-def _flex_runs_here() -> bool:
-    return torch.cuda.get_device_capability() >= (8, 0)
-
-
-def _bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
@@ -66,16 +68,27 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, s
     # Heads that share keys become a batch dimension over views of them: fused kernels refuse `enable_gqa` with a mask.
     grouped = query[0].unflatten(0, (key.shape[1], -1))
     key, value = (tensor[0, :, None].expand(-1, grouped.shape[1], -1, -1) for tensor in (key, value))
-    return F.scaled_dot_product_attention(grouped, key, value, bias, scale=scale).flatten(0, 1)[None]
+    return _fused(grouped, key, value, bias, scale).flatten(0, 1)[None]
 
 
-def _sdpa(layout: Layout, dtype: torch.dtype) -> Attend:
-    if layout.group.is_cpu:
+def few_queries_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """For a decoding step. Heads that share `keys` [kv heads, span, d] count as further queries, and so in `bias`."""
+    folded = query.reshape(1, len(keys), -1, query.shape[3])
+    return _fused(folded, keys[None], values[None], bias, scale).reshape(query.shape)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
+
+
+def _sdpa(layout: Layout, dtype: torch.dtype, device: torch.device) -> Attend:
+    if device.type == "cpu":
         dtype = torch.float32  # the CPU kernel's backward pass is up to twice as slow in bf16
     # One call for each group keeps the cost linear in the number of images of a row.
-    lengths = layout.group_lengths()
+    lengths, layout = layout.group_lengths(), layout.to(device)
     groups = [layout[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
-    biases = [_bias(group.mask(group), dtype) for group in groups]
+    biases = [attention_bias(group.mask(group), dtype) for group in groups]
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         queries, keys, values = (tensor.to(dtype).split(lengths, 2) for tensor in (query, key, value))
@@ -85,17 +98,13 @@ def _sdpa(layout: Layout, dtype: torch.dtype) -> Attend:
     return attend
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
-
-
-def _flex(layout: Layout) -> Attend:
-    tokens, device = len(layout), layout.group.device
+def _flex(layout: Layout, device: torch.device) -> Attend:
+    tokens = len(layout)
     # The kernel evaluates the rule over whole blocks, past the last token.
-    padded = Layout(*(F.pad(labels, (0, -tokens % _FLEX_BLOCK), value=-1) for labels in vars(layout).values()))
+    padded = Layout(*(F.pad(one.int(), (0, -tokens % _FLEX_BLOCK), value=-1) for one in vars(layout).values()))
+    padded = padded.to(device)
     blocks = create_block_mask(lambda _b, _h, q, k: padded[q].sees(padded[k]), None, None, tokens, tokens, device)
-    kernel: Any = _compiled(flex_attention) if device.type == "cuda" else flex_attention
+    kernel: Any = compiled(flex_attention) if device.type == "cuda" else flex_attention
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return kernel(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True)
@@ -103,11 +112,11 @@ def _flex(layout: Layout) -> Attend:
     return attend
 
 
-def _flash(layout: Layout) -> Attend:
+def _flash(layout: Layout, device: torch.device) -> Attend:
     from flash_attn import flash_attn_varlen_func
 
     lengths = layout.group_lengths()
-    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=layout.group.device)
+    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         flat = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
@@ -117,37 +126,3 @@ def _flash(layout: Layout) -> Attend:
         return attended.transpose(0, 1)[None]
 
     return attend
-
-
-class KeyValueCache:
-    """Keys and values of every token so far, whatever its branch. A prefix is stored once."""
-
-    def __init__(self, backend: Attention, dtype: torch.dtype) -> None:
-        self._backend, self._dtype = backend, dtype
-        self._layout: Layout | None = None
-        self._stores: dict[int, Tensor] = {}  # by layer: [2, kv heads, capacity, d]
-
-    def extend(self, new: Layout) -> Attend:
-        """Attention for `new` tokens over themselves and the cache, which then holds them too."""
-        start = 0 if self._layout is None else len(self._layout)
-        self._layout = new if self._layout is None else self._layout + new
-        end = len(self._layout)
-        prefill = None if start else plan_attention(new, self._backend, self._dtype)
-        bias = _bias(new.mask(self._layout), self._dtype) if start else torch.empty(0)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            store = self._reserve(layer, key, end)
-            store[0, :, start:end], store[1, :, start:end] = key[0], value[0]
-            if prefill:
-                return prefill(layer, query, key, value, scale)
-            return _masked_attention(query, store[:1, :, :end], store[1:, :, :end], bias, scale)
-
-        return attend
-
-    def _reserve(self, layer: int, key: Tensor, tokens: int) -> Tensor:
-        old = self._stores.get(layer)
-        if old is None or old.shape[2] < tokens:
-            self._stores[layer] = key.new_empty(2, key.shape[1], tokens + tokens // 2, key.shape[3])
-            if old is not None:
-                self._stores[layer][:, :, : old.shape[2]] = old
-        return self._stores[layer]

@@ -1,8 +1,9 @@
 """Branches off a shared prefix: which token may attend to which."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,33 +12,40 @@ PREFIX = 0
 
 @dataclass(frozen=True)
 class Layout:
-    """Three labels, each [tokens]. A group is one prefix with its branches, and is contiguous in a row."""
+    """Four labels, each [tokens]. A group is one prefix with its branches, and is contiguous in a row."""
 
     group: Tensor
     branch: Tensor  # PREFIX, or the branch's number from 1
     position: Tensor  # each branch continues from the end of its prefix
+    pictured: Tensor  # 1 if its group has an image
 
     @classmethod
-    def of(cls, groups: Sequence[tuple[int, Sequence[int]]]) -> "Layout":
-        """From each group's prefix length and branch lengths."""
-        labels = []
-        for group, (prefix, branches) in enumerate(groups):
-            labels += [(group, PREFIX, position) for position in range(prefix)]
-            for branch, length in enumerate(branches, start=1):
-                labels += [(group, branch, prefix + offset) for offset in range(length)]
-        return cls(*torch.tensor(labels).T.contiguous())
+    def of(cls, groups: Sequence[tuple[int, Sequence[int]]], pictured: Container[int] = ()) -> "Layout":
+        """From each group's prefix length and branch lengths, and the indices of those that have an image."""
+        runs = np.array(
+            [
+                (length, group, branch, prefix * bool(branch), group in pictured)
+                for group, (prefix, branches) in enumerate(groups)
+                for branch, length in enumerate([prefix, *branches], start=PREFIX)
+            ]
+        )
+        lengths = runs[:, 0]
+        labels = np.repeat(runs[:, 1:].T, lengths, 1)
+        labels[2] += np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        return cls(*torch.from_numpy(np.ascontiguousarray(labels)))
 
     def __len__(self) -> int:
         return len(self.group)
 
     def __getitem__(self, index: Tensor | slice) -> "Layout":
-        return Layout(self.group[index], self.branch[index], self.position[index])
+        return Layout(self.group[index], self.branch[index], self.position[index], self.pictured[index])
 
-    def __add__(self, more: "Layout") -> "Layout":
-        return Layout(*(torch.cat(pair) for pair in zip(vars(self).values(), vars(more).values(), strict=True)))
+    def stacked(self) -> Tensor:
+        """[4, tokens], from which `Layout(*stacked)` makes it again."""
+        return torch.stack(list(vars(self).values()))
 
     def to(self, device: torch.device) -> "Layout":
-        return Layout(*(labels.to(device) for labels in vars(self).values()))
+        return Layout(*(labels.to(device, non_blocking=True) for labels in vars(self).values()))
 
     def advanced(self) -> "Layout":
         """The token that follows each of these in its branch."""

@@ -1,4 +1,8 @@
-"""Choosing the device and the number format."""
+"""Choosing the device, the number format and whether code is compiled."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 
@@ -27,6 +31,12 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     else:
         reduced = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if reduced else torch.float32
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled once for rows of every length."""
+    return torch.compile(function, dynamic=True)
 
 
 def cast_weights(module: torch.nn.Module, dtype: torch.dtype) -> None:

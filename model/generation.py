@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from deixis.model.attention import KeyValueCache
 from deixis.model.codec import Codec
-from deixis.model.config import Attention
-from deixis.model.network import GroundedNetwork
 from deixis.model.row import Row
+from deixis.model.stepper import Stepper
 
 # Where an answer stands in `<g_s> phrase <g_e> <seg>`.
 _OUTSIDE, _OPENED, _INSIDE, _CLOSED = range(4)
@@ -29,22 +27,20 @@ class Answer:
 
 
 def generate(
-    network: GroundedNetwork,
+    stepper: Stepper,
     row: Row,
     embeddings: Tensor,
     *,
-    attention: Attention,
     max_new_tokens: int,
+    min_new_tokens: int = 0,
     grounded: bool = False,
     temperature: float = 0.0,
 ) -> list[Answer]:
     """One answer for each conversation of `row`. Markup is well formed, and appears only if `grounded`."""
-    codec, device = network.codec, network.device
-    cache = KeyValueCache(attention, network.dtype)
-    layout, last = row.layout.to(device), row.last_slots.to(device)
-    states = network.states(embeddings, layout, cache.extend(layout))[last]
-    layout = layout[last]
-    banned = _banned_tokens(codec, grounded).to(device)
+    network, codec = stepper.network, stepper.network.codec
+    states = stepper.start(embeddings, row.layout, row.last_slots)
+    layout, stops = row.layout[row.last_slots], [codec.stop, codec.tokenizer.eos_token_id]
+    banned = _banned_tokens(codec, grounded).to(network.device)
     budgets = [min(max_new_tokens, codec.max_tokens - 1 - position) for position in layout.position.tolist()]
     answers = [Answer() for _ in budgets]
     phases = [_OUTSIDE] * len(answers)
@@ -52,6 +48,8 @@ def generate(
 
     while active:
         logits = network.logits(states).float().masked_fill(banned[[phases[index] for index in active]], -torch.inf)
+        if len(answers[active[0]].ids) < min_new_tokens:
+            logits[:, stops] = -torch.inf
         chosen = _choose(logits, temperature)
         log_probabilities = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0].tolist()
         going = []
@@ -61,15 +59,15 @@ def generate(
             if len(answer.ids) >= budgets[index] and token != codec.seg:
                 continue
             answer.log_probability += log_probabilities[slot]
-            if token not in (codec.stop, codec.tokenizer.eos_token_id):
+            if token not in stops:
                 answer.ids.append(token)
                 phases[index] = _next_phase(phases[index], token, codec)
-                going.append(slot)
+                if len(answer.ids) < budgets[index] or phases[index] == _CLOSED or token == codec.seg:
+                    going.append(slot)
         active = [active[slot] for slot in going]
         if active:
-            slots = torch.tensor(going, device=device)
-            layout = layout[slots].advanced()
-            states = network.states(network.embed_ids(chosen[slots]), layout, cache.extend(layout))
+            layout = layout[torch.tensor(going)].advanced()
+            states = stepper.step(torch.tensor([answers[index].ids[-1] for index in active]), layout)
             for index, state in zip(active, states, strict=True):
                 if answers[index].ids[-1] == codec.seg:
                     answers[index].seg_states.append(state)

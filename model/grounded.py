@@ -31,6 +31,7 @@ from deixis.model.network import GroundedNetwork
 from deixis.model.region import Region
 from deixis.model.results import Detection, Grounding, Instance, Reply
 from deixis.model.row import Group, Row, pack
+from deixis.model.stepper import Stepper
 from deixis.model.tiling import Window, merge_tiles, tile_sides, tile_windows
 
 _BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
@@ -43,6 +44,7 @@ class GroundedModel:
     def __init__(self, network: GroundedNetwork, attention: Attention = "auto") -> None:
         self.network, self.attention = network, attention
         self._latest: EncodedImage | None = None
+        self._stepper = Stepper(network, attention)
 
     @classmethod
     def from_pretrained(
@@ -81,6 +83,7 @@ class GroundedModel:
         network = load(dtype)
         merge_lora(network)
         network.place(place, dtype, encoder_dtype)
+        network.freeze()
         return cls(network, attention)
 
     @torch.no_grad()
@@ -104,13 +107,7 @@ class GroundedModel:
         cite "mark 2", and each mark that the answer cites becomes a grounding. The answer goes on from
         `answer_start`, which is part of its text.
         """
-        if temperature < 0 or max_new_tokens < 1:
-            raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
-        if image is None and (regions or marks or grounded):
-            raise DeixisError("regions, marks and grounded answers need an image")
-        if grounded:
-            self._require_grounding()
-        seen = shown = None if image is None else self.encode(image)
+        seen = shown = self._look(image, grounded, bool(regions or marks))
         if seen and marks:
             shown = EncodedImage(self.network, draw_marks(seen.image, _regions(marks)))
         asked = [*(earlier for earlier, _ in history), question + GROUNDING_REQUEST * grounded]
@@ -118,13 +115,36 @@ class GroundedModel:
         turns = [Turn(*pair) for pair in zip(fill_placeholders(asked, _regions(regions)), answers, strict=True)]
         (answer,) = self._generate(shown, [turns], max_new_tokens, grounded, temperature)
         answer.ids[:0] = self.network.codec.encode_text(answer_start.rstrip(" "))
-        if seen is None or shown is None:
-            return Reply(self.network.codec.decode(answer.ids).strip(), [])
         reply = self._read_reply(shown, answer)
+        if seen is None:
+            return reply
         for index, (start, end) in read_marks(reply.text, len(marks)):
             instance = self._marked_instance(seen, marks[index], answer.confidence)
             reply.groundings.append(Grounding(reply.text[start:end], (start, end), [instance]))
         return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span))
+
+    @torch.no_grad()
+    def chat_many(
+        self,
+        image: ImageLike | None,
+        questions: Sequence[str],
+        regions: Sequence[Sequence[Region]] | None = None,
+        grounded: bool = False,
+        *,
+        max_new_tokens: int = 128,
+        min_new_tokens: int = 0,
+    ) -> list[Reply]:
+        """Answer independent questions about one image together. `regions` has a list for each question."""
+        regions = [()] * len(questions) if regions is None else regions
+        if isinstance(questions, str) or len(regions) != len(questions):
+            raise DeixisError("questions are a list of strings, and regions a list with one list for each question")
+        seen = self._look(image, grounded, any(map(_regions, regions)))
+        conversations = [
+            [Turn(*fill_placeholders([question + GROUNDING_REQUEST * grounded], some))]
+            for question, some in zip(questions, regions, strict=True)
+        ]
+        answers = self._generate(seen, conversations, max_new_tokens, grounded, min_new_tokens=min_new_tokens)
+        return [self._read_reply(seen, answer) for answer in answers]
 
     @torch.no_grad()
     def ground(
@@ -173,10 +193,12 @@ class GroundedModel:
         return [Grounding(phrase, (0, len(phrase)), one) for phrase, one in zip(phrases, found, strict=True)]
 
     @torch.no_grad()
-    def describe(self, image: ImageLike, regions: Sequence[Region], max_new_tokens: int = 24) -> list[str]:
+    def describe(
+        self, image: ImageLike, regions: Sequence[Region], max_new_tokens: int = 24, *, min_new_tokens: int = 0
+    ) -> list[str]:
         """A short caption for each region."""
         conversations = [[describe_turn(region)] for region in _regions(regions)]
-        answers = self._generate(self.encode(image), conversations, max_new_tokens)
+        answers = self._generate(self.encode(image), conversations, max_new_tokens, min_new_tokens=min_new_tokens)
         return [self.network.codec.decode(answer.ids).strip() for answer in answers]
 
     def encode(self, image: ImageLike) -> EncodedImage:
@@ -185,6 +207,10 @@ class GroundedModel:
         if latest is None or latest.size != picture.size or latest.image.tobytes() != picture.tobytes():
             latest = self._latest = EncodedImage(self.network, picture)
         return latest
+
+    def forget(self) -> None:
+        """Drop the last image's encodings."""
+        self._latest = None
 
     @property
     def can_ground(self) -> bool:
@@ -200,6 +226,13 @@ class GroundedModel:
     @property
     def _grounding_part(self) -> Part:
         return "head" if self.network.config.style == "seg" else "tokens"
+
+    def _look(self, image: ImageLike | None, grounded: bool, points: bool) -> EncodedImage | None:
+        if image is None and (points or grounded):
+            raise DeixisError("regions, marks and grounded answers need an image")
+        if grounded:
+            self._require_grounding()
+        return None if image is None else self.encode(image)
 
     def _rows(self, seen: EncodedImage | None, conversations: Sequence[Conversation]) -> Iterator[tuple[Row, Tensor]]:
         codec, size = self.network.codec, seen.size if seen else None
@@ -220,18 +253,22 @@ class GroundedModel:
         max_new_tokens: int,
         grounded: bool = False,
         temperature: float = 0.0,
+        min_new_tokens: int = 0,
     ) -> list[Answer]:
+        if temperature < 0 or max_new_tokens < 1:
+            raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
         answers = []
         for row, embeddings in self._rows(seen, conversations):
-            answers += generate(
-                self.network,
-                row,
-                embeddings,
-                attention=self.attention,
-                max_new_tokens=max_new_tokens,
-                grounded=grounded,
-                temperature=temperature,
-            )
+            with self._stepper.lock:
+                answers += generate(
+                    self._stepper,
+                    row,
+                    embeddings,
+                    max_new_tokens=max_new_tokens,
+                    min_new_tokens=min_new_tokens,
+                    grounded=grounded,
+                    temperature=temperature,
+                )
         return answers
 
     def _locate(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Detection]]:
@@ -246,13 +283,15 @@ class GroundedModel:
             return found
         # The answer's form is known, so it is read in one pass instead of being generated.
         for row, embeddings in self._rows(seen, conversations):
-            layout = row.layout.to(network.device)
-            states = network.states(embeddings, layout, plan_attention(layout, self.attention, network.dtype))
-            found += self._detect(seen, states[row.seg_slots], row.phrases, threshold)
+            attend = plan_attention(row.layout, self.attention, network.dtype, network.device)
+            states = network.states(embeddings, row.layout, attend, row.seg_slots)
+            found += self._detect(seen, states, row.phrases, threshold)
         return found
 
-    def _read_reply(self, seen: EncodedImage, answer: Answer) -> Reply:
+    def _read_reply(self, seen: EncodedImage | None, answer: Answer) -> Reply:
         codec = self.network.codec
+        if seen is None:
+            return Reply(codec.decode(answer.ids).strip(), [])
         ranges = codec.phrase_ranges(answer.ids)
         # The text alternates: before a phrase, the phrase, between phrases, the next phrase...
         whole = codec.decode(answer.ids)

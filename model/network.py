@@ -15,6 +15,8 @@ from deixis.model.devices import cast_weights, like_weights
 from deixis.model.frames import cut_to_image
 from deixis.model.image import Size
 from deixis.model.nets.backbone import load_backbone
+from deixis.model.nets.decoder import choose_decoder
+from deixis.model.nets.frozen import FrozenLinear, freeze_linears
 from deixis.model.nets.head import GroundingHead, Proposals
 from deixis.model.nets.new_tokens import NewTokens
 from deixis.model.nets.sam import Sam, to_mask
@@ -40,10 +42,12 @@ class GroundedNetwork(nn.Module):
         self.config = config
         self.trained: set[Part] = set()
         self.lora: LoraSettings | None = None
+        self.is_frozen = False
 
         self.backbone = backbone = load_backbone(config.backbone, config.tower, dtype)
         self.tower, self.projector, self.language = backbone.tower, backbone.projector, backbone.language
         self.output = backbone.model.get_output_embeddings()
+        self.decoder = choose_decoder(self.language)
         grid, text = self.tower.grid, self.language.config
         self.second = SecondEncoder(config.second_encoder, grid, dtype) if config.second_encoder else None
         self.sam = Sam(config.sam, dtype)
@@ -117,6 +121,15 @@ class GroundedNetwork(nn.Module):
             cast_weights(module, encoder_dtype)
         self.to(device)
 
+    def freeze(self) -> None:
+        """Lay the weights out for inference where they are. They cannot be trained, saved or moved after this."""
+        self.decoder.freeze()
+        self.output = FrozenLinear([self.output])
+        self.backbone.model.set_output_embeddings(self.output)
+        for encoder in self.encoders.values():
+            freeze_linears(encoder)
+        self.is_frozen = True
+
     def dense_features(self, tower: Tensor, second: Tensor | None, sizes: list[Size]) -> Tensor:
         """[images, grid, grid, channels]: both encoders' patches, normalised, over the image without its padding."""
         grid, prepare = self.tower.grid, self.tower.prepare
@@ -126,7 +139,7 @@ class GroundedNetwork(nn.Module):
         return torch.cat([F.layer_norm(one.to(self.dtype), one.shape[-1:]) for one in maps], -1)
 
     def embed_ids(self, ids: Tensor) -> Tensor:
-        return self.tokens.embed(ids.to(self.device), self.language.get_input_embeddings())
+        return self.tokens.embed(ids.to(self.device, non_blocking=True), self.language.get_input_embeddings())
 
     def embed(self, row: Row, features: Features | None, with_regions: bool) -> Tensor:
         """[tokens, width], with the image and region slots filled."""
@@ -137,15 +150,14 @@ class GroundedNetwork(nn.Module):
         if with_regions:
             fills.append((row.region_slots, self._region_tokens(row, features)))
         for slots, values in fills:
-            embeddings = embeddings.index_copy(0, slots.to(self.device), values[: len(slots)])
+            embeddings = embeddings.index_copy(0, slots.to(self.device, non_blocking=True), values[: len(slots)])
         return embeddings
 
-    def states(self, embeddings: Tensor, layout: Layout, attend: Attend) -> Tensor:
-        """The language model's last hidden states, [tokens, width]."""
-        output = self.language(
-            inputs_embeds=embeddings[None], position_ids=layout.position[None], use_cache=False, attend=attend
-        )
-        return output.last_hidden_state[0]
+    def states(self, embeddings: Tensor, layout: Layout, attend: Attend, slots: Tensor | None = None) -> Tensor:
+        """The language model's last hidden states at `slots`, or of all tokens: [slots, width]."""
+        positions = layout.position[None].to(self.device, non_blocking=True)
+        slots = None if slots is None else slots.to(self.device, non_blocking=True)
+        return self.decoder(embeddings, positions, attend, slots)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.tokens.logits(states, self.output)

@@ -86,7 +86,8 @@ def pack(groups: Sequence[Group], codec: Codec, sampler: SamplerSettings) -> Row
             phrases += [one.ids[start:end] for start, end in codec.phrase_ranges(one.ids)[: len(one.mentions)]]
 
     ids = torch.tensor(tokens)
-    layout = Layout.of([(g.shared, [len(one.ids) - g.shared for one in g.conversations]) for g in groups])
+    lengths = [(group.shared, [len(one.ids) - group.shared for one in group.conversations]) for group in groups]
+    layout = Layout.of(lengths, pictured={index for index, group in enumerate(groups) if group.size})
     image_of_token = torch.tensor(image_of_group)[layout.group]
     answer_slots, image_slots, region_slots, seg_slots = (
         found.nonzero()[:, 0]

@@ -72,9 +72,9 @@ def read_row(network, items, finished=True, backend="sdpa"):
     if seen:
         sam = {index: one.sam for index, one in enumerate(seen)}
         features = Features(torch.cat([one.tower for one in seen]), torch.cat([one.dense for one in seen]), sam)
-    layout = row.layout.to(network.device)
     embeddings = network.embed(row, features, with_regions=bool(row.regions))
-    return row, features, network.states(embeddings, layout, plan_attention(layout, backend, network.dtype))
+    attend = plan_attention(row.layout, backend, network.dtype, network.device)
+    return row, features, network.states(embeddings, row.layout, attend)
 
 
 def shell(command, check=True, timeout=600, cwd=ROOT):

@@ -14,6 +14,7 @@ from deixis.model.attention import plan_attention
 from deixis.model.branches import Layout
 from deixis.model.conversation import Mention, Target, Turn, describe_turn, locate_turn
 from deixis.model.generation import generate
+from deixis.model.stepper import Stepper
 from deixis.train.losses import box_losses, match
 from deixis.train.recipe import LossWeights
 
@@ -75,7 +76,7 @@ def test_batched_greedy_answers_equal_separate_ones_without_a_cache(any_network)
     ]
     conversations = [[describe_turn(region)] for region in regions] + [[Turn(["Hi"])]]
     row, features, _ = read_row(network, [(image, conversations)], finished=False)
-    answers = generate(network, row, network.embed(row, features, True), attention="sdpa", max_new_tokens=12)
+    answers = generate(Stepper(network, "sdpa"), row, network.embed(row, features, True), max_new_tokens=12)
     assert len({tuple(answer.ids) for answer in answers}) > 1
 
     for conversation, answer in zip(conversations, answers, strict=True):
@@ -83,8 +84,8 @@ def test_batched_greedy_answers_equal_separate_ones_without_a_cache(any_network)
         embeddings = torch.cat(
             [network.embed(alone, features, True), network.embed_ids(torch.tensor(answer.ids).long())]
         )
-        layout = Layout.of([(0, [len(embeddings)])])
-        states = network.states(embeddings, layout, plan_attention(layout, "sdpa", torch.float32))
+        layout = Layout.of([(0, [len(embeddings)])], pictured=[0])
+        states = network.states(embeddings, layout, plan_attention(layout, "sdpa", torch.float32, network.device))
         assert network.logits(states)[len(alone.ids) - 1 : -1, :256].argmax(1).tolist() == answer.ids
 
 
@@ -114,13 +115,13 @@ def test_each_token_sees_exactly_its_own_sample(groups):
 
 def assert_backend_equals_plain_attention(backend, groups, device="cpu", dtype=torch.float32, gradients=True):
     torch.manual_seed(0)
-    layout = Layout.of(groups).to(device)
+    layout = Layout.of(groups)
     inputs = [torch.randn(1, heads, len(layout), 64, device=device, dtype=dtype) for heads in (6, 2, 2)]
     query, key, value = (
         one.requires_grad_(gradients).float().repeat_interleave(6 // one.shape[1], 1) for one in inputs
     )
-    plain = (0.2 * query @ key.mT).masked_fill(~layout.mask(layout), -torch.inf).softmax(-1) @ value
-    fast = plan_attention(layout, backend, dtype)(0, *inputs, 0.2).float()
+    plain = (0.2 * query @ key.mT).masked_fill(~layout.mask(layout).to(device), -torch.inf).softmax(-1) @ value
+    fast = plan_attention(layout, backend, dtype, torch.device(device))(0, *inputs, 0.2).float()
     tolerance = {"atol": 1e-4, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 0.1, "rtol": 0.05}
     torch.testing.assert_close(fast, plain, **tolerance)
     if gradients:

@@ -9,6 +9,7 @@ from deixis.model import DeixisError, GroundedModel, Region, generation
 from deixis.model.conversation import GROUNDING_REQUEST, Mention, Turn
 from deixis.model.drawing import draw_marks
 from deixis.model.nets.head import Proposals
+from deixis.model.stepper import Stepper
 from deixis.train.losses import box_losses, mask_losses, match
 from deixis.train.recipe import LossWeights
 
@@ -51,14 +52,16 @@ def test_sampled_markup_is_always_well_formed_and_only_on_request(network, monke
     )
     codec = network.codec
     row, features, _ = read_row(network, [(picture(), [[Turn(["?"])]] * 40)], finished=False)
-    options = {"embeddings": network.embed(row, features, False), "attention": "sdpa", "max_new_tokens": 15}
-    answers = generation.generate(network, row, grounded=True, **options)
+    options = {"embeddings": network.embed(row, features, False), "max_new_tokens": 15}
+    answers = generation.generate(Stepper(network, "sdpa"), row, grounded=True, **options)
     assert any(answer.seg_states for answer in answers)
     for answer in answers:
         markers = [token for token in answer.ids if token in codec.control_ids]
         assert markers == ([codec.phrase_start, codec.phrase_end, codec.seg] * 15)[: len(markers)]
         assert len(answer.seg_states) == len(codec.phrase_ranges(answer.ids))
-    assert not any(codec.control_ids & set(answer.ids) for answer in generation.generate(network, row, **options))
+    assert not any(
+        codec.control_ids & set(answer.ids) for answer in generation.generate(Stepper(network, "sdpa"), row, **options)
+    )
 
 
 @pytest.mark.parametrize("count", [0, 1, 9])

@@ -43,7 +43,7 @@ class Engine:
         self.loader = self._loader(corpus, cache if settings.cache_gb else None)
         if settings.checkpoint_activations:
             # ZeRO-3 frees frozen weights under the other kind of checkpointing before it recomputes.
-            network.language.gradient_checkpointing_enable({"use_reentrant": settings.zero == 3})
+            network.decoder.recompute(network.decoder.depth, settings.zero == 3)
 
         groups = [{"params": list(some.values()), "lr": plan.rates[part]} for part, some in by_part.items()]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=plan.recipe.weight_decay, fused=True)

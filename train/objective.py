@@ -49,11 +49,12 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         network, row = self.network, batch.row
         features = self._features(batch)
-        layout = row.layout.to(network.device)
         embeddings = network.embed(row, features, self.plan.uses_regions)
-        states = network.states(embeddings, layout, plan_attention(layout, self.attention, network.dtype))
-        # Logits are made for answer tokens alone.
-        logits = network.logits(states[at_least_one(row.label_slots)])[: len(row.labels)]
+        attend = plan_attention(row.layout, self.attention, network.dtype, network.device)
+        wanted = [at_least_one(row.label_slots), at_least_one(row.seg_slots)]
+        states = network.states(embeddings, row.layout, attend, torch.cat(wanted))
+        answer_states, states = states.split([len(slots) for slots in wanted])
+        logits = network.logits(answer_states)[: len(row.labels)]
         losses = {"language": F.cross_entropy(logits.float(), row.labels.to(network.device), reduction="sum")}
         if "sampler" in self.plan.rates:
             # A region's token is drawn towards its caption's words, which the language model can already read.
@@ -89,9 +90,7 @@ class Objective(nn.Module):
     def _grounding_losses(self, row: Row, features: Features, states: Tensor) -> dict[str, Tensor]:
         network, weights = self.network, self.plan.recipe.loss
         phrases = row.phrases or [[network.codec.stop]]
-        proposals = network.propose(
-            features, at_least_one(row.seg_images), states[at_least_one(row.seg_slots)], phrases
-        )
+        proposals = network.propose(features, at_least_one(row.seg_images), states, phrases)
         boxes = [
             (
                 torch.tensor([target.box for target in mention.targets or ()]).view(-1, 4)
