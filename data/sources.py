@@ -10,12 +10,14 @@ from deixis.data.classes import ClassFile
 from deixis.data.images import IMAGE_SUFFIXES, ImageFinder, read_header
 from deixis.data.readers import refcoco, visual_genome, vqa
 from deixis.data.readers.formats import file_layout, folder_layout
-from deixis.data.readers.reading import Reading, split_of
+from deixis.data.readers.mask_folder import mask_files
+from deixis.data.readers.reading import Reading, outside_runs, split_of
 from deixis.data.records import LabelledObject, Record, Split, add_object, box_area, shared_area
 from deixis.data.transforms import reorient
 from deixis.model.errors import DeixisError
 
 _LABEL_SUFFIXES = (".json", ".jsonl", ".parquet", ".xml", ".p")
+_FOLDER_SUFFIXES = (".txt", ".names", ".yaml", ".yml")
 _SAME_THING_IOU = 0.5
 _NOT_LABELS = {*class_files.USUAL_NAMES, visual_genome.IMAGES, "context.jsonl", "notes.json"}
 
@@ -35,10 +37,10 @@ class Labels:
         """All that its records depend on, but for the photographs."""
         if self.path.is_dir() or self.path.suffix in (".yaml", ".yml"):
             folder = self.path if self.path.is_dir() else self.path.parent
-            inside = [*folder.rglob("[!.]*.*"), *folder.with_name("Annotations").glob("*.xml")]
-            return sorted(
-                p for p in inside if p.is_file() and (p.suffix.lower() not in IMAGE_SUFFIXES or "masks" in p.parts)
-            )
+            texts = [path for path in folder.rglob("[!.]*") if path.suffix.lower() in _FOLDER_SUFFIXES]
+            texts += [folder / name for name in class_files.USUAL_NAMES]
+            inside = [*outside_runs(folder, texts), *mask_files(folder), *folder.with_name("Annotations").glob("*.xml")]
+            return sorted(set(filter(Path.is_file, inside)))
         beside = [
             self.path.with_name(name) for name in (visual_genome.IMAGES, refcoco.INSTANCES, *class_files.USUAL_NAMES)
         ]

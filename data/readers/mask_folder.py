@@ -17,13 +17,17 @@ _BACKGROUNDS = ("background", "unlabeled", "unlabelled", "bg")
 _MAX_PIECES = 1000
 
 
+def mask_files(folder: Path) -> list[Path]:
+    return [path for path in list_images(folder) if "masks" in map(str.lower, path.relative_to(folder).parts)]
+
+
 def read_mask_folder(reading: Reading, _content: None) -> list[Record]:
     """Each connected piece of a class is one object."""
     folder = reading.path
     listed = name_list(folder)
     names = dict(enumerate(listed, start=0 if listed and listed[0].strip("_").lower() in _BACKGROUNDS else 1))
     records = []
-    for path in (path for path in list_images(folder) if "masks" in map(str.lower, path.relative_to(folder).parts)):
+    for path in mask_files(folder):
         with reading.entry("mask", path) as origin:
             indices = _read_indices(path, names)
             inside = [

@@ -124,6 +124,12 @@ def split_of(place: Path | str) -> Split | None:
     )
 
 
+def outside_runs(folder: Path, paths: Iterable[Path]) -> list[Path]:
+    """Those of `paths`, all under `folder`, that no training run inside it wrote: its pictures are not data."""
+    runs = [marker.parent for marker in folder.rglob("run.json") if marker.parent != folder]
+    return [path for path in paths if not any(map(path.is_relative_to, runs))]
+
+
 def fit_box(corners: Iterable[float], size: Size) -> list[float]:
     """x1, y1, x2, y2 cut to the image. Public sets have boxes with no width or height; those keep one pixel."""
     (x1, y1, x2, y2), (width, height) = (box := [float(value) for value in corners]), size

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from deixis.data.images import list_images
-from deixis.data.readers.reading import Reading, fit_box, mark_absent, numbers, polygon_object, split_of
+from deixis.data.readers.reading import Reading, fit_box, mark_absent, numbers, outside_runs, polygon_object, split_of
 from deixis.data.records import LabelledObject, Record, clean, new_object, size_of
 from deixis.model.config import parse_yaml
 from deixis.model.errors import DeixisError
@@ -15,7 +15,7 @@ _SLACK = 0.02  # exporters round a little past the edges
 
 
 def label_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt")
+    files = outside_runs(folder, (path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt"))
     return sorted(p for p in files if p.name.lower() not in _NOT_LABELS and not p.name.lower().startswith("readme"))
 
 
@@ -31,7 +31,7 @@ def name_list(folder: Path) -> list[str]:
 def read_yolo(reading: Reading, _content: None) -> list[Record]:
     folder = reading.path if reading.path.is_dir() else reading.path.parent
     names = _class_names(folder)
-    photographs = {_key(path, folder): path for path in list_images(folder)}
+    photographs = {_key(path, folder): path for path in outside_runs(folder, list_images(folder))}
     labelled = {_key(path, folder): path for path in label_files(folder)}
     records = []
     # A photograph with no file is background, as YOLO takes it.
