@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from deixis.model.errors import exit_on_mistake
-from deixis.scripts import data_commands, field_commands, image_commands
+from deixis.scripts import data_commands, eval_commands, field_commands, image_commands
 from deixis.scripts.options import Json, report
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (image_commands.ask, image_commands.ground, image_commands.describe):
     app.command()(command)
 app.add_typer(data_commands.app, name="data")
+app.add_typer(eval_commands.app, name="eval")
 app.add_typer(field_commands.app, name="field")
 
 

@@ -1,9 +1,12 @@
 """A release's README."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from deixis.eval.metrics import MEANINGS
+from deixis.eval.options import flag
+from deixis.eval.results import Result, sample_line, table
 from deixis.model import hub
 from deixis.model.config import ModelConfig
 
@@ -15,7 +18,7 @@ print(model.chat("photo.jpg", "Describe the image briefly.").text)
 ```"""
 
 
-def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool) -> str:
+def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool, results: list[Result]) -> str:
     sources = config.sources()
     on_hub = [hub.split_revision(source)[0] for source in sources.values() if not hub.is_local(source)]
     lines = ["---", "library_name: deixis", f"base_model: [{', '.join(on_hub)}]", "---", "", "# A Deixis model", ""]
@@ -36,5 +39,33 @@ def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool)
         lines += ["", "| Metric | Value | Cases | Meaning |", "|---|---|---|---|"]
         for name, score in last["scores"].items():
             lines.append(f"| `{name}` | {score['value']:.3f} | {score['count']} | {MEANINGS[name]} |")
+    if results:
+        lines += ["", "## Benchmarks", "", "From `deixis eval`" + ", before merging" * merged + "."]
+        lines += [line for result in results for line in _benchmark(result)]
     lines += ["", "## Limits", "", "It has not been tested on phrases or kinds of image that its training data lacks."]
     return "\n".join(lines) + "\n"
+
+
+def _benchmark(result: Result) -> list[str]:
+    command = ["deixis", "eval", result["benchmark"], "--data", Path(result["data"]).name]
+    for name, value in result["options"].items():
+        for one in value if isinstance(value, list) else [value]:
+            command += [flag(name)] if one is True else [flag(name), str(one)]
+    header, *rows = (f"| {' | '.join(row)} |" for row in table(result))
+    hashes = ", ".join(f"{name} `{value}`" for name, value in result["hashes"].items())
+    lines = ["", f"### {result['benchmark']}", "", "    " + " ".join(shlex.join(command).split())]
+    lines += [
+        "",
+        f"{sample_line(result)} {result['protocol']}",
+        "",
+        header,
+        "|---" * header.count(" |") + "|",
+        *rows,
+        "",
+    ]
+    return [
+        *lines,
+        *(f"- `{name}`: {meaning}" for name, meaning in result["meanings"].items()),
+        "",
+        f"Hashes: {hashes}.",
+    ]

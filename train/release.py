@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from deixis.eval.fingerprint import hash_checkpoint
+from deixis.eval.results import DEFAULT_ROOT, find_results
 from deixis.model import hub
 from deixis.model.checkpoint import (
     CONFIG,
@@ -33,9 +35,11 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
     """`run` is a run, whose last finished stage is taken, or one model folder.
 
     With `merge`, the backbone is written whole as `dtype`, with its adapters folded in.
+    The model card gets the results of `deixis eval` on these weights, from its default folder and from inside `run`.
     """
     source = _find_result(run)
     manifest, history = read_manifest(source), read_json(source / HISTORY)
+    results = find_results(hash_checkpoint(source), [DEFAULT_ROOT, run])
     with atomic_folder(out) as draft:
         # Loading checks every tensor now, and not on the machine of whoever gets the release.
         network = load_network(source, dtype if merge else torch.bfloat16)
@@ -58,7 +62,7 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
         network.codec.tokenizer.save_pretrained(draft / "tokenizer")
         for name in (HISTORY, TRAINED_IMAGES):
             shutil.copyfile(source / name, draft / name)
-        write_text(draft / "README.md", model_card(manifest.model, history, merge))
+        write_text(draft / "README.md", model_card(manifest.model, history, merge, results))
 
 
 def _find_result(run: Path) -> Path:

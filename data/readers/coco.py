@@ -54,6 +54,7 @@ class _Instance(BaseModel):
 class CocoFile:
     records: dict[str, Record] = field(default_factory=dict)  # by image id
     objects: dict[str, tuple[str, int]] = field(default_factory=dict)  # by annotation id: its image's id, its index
+    names: dict[str, str] = field(default_factory=dict)  # by category id
 
     def locate(self, annotation: Id, image: str | None = None) -> tuple[str, int]:
         """Where an annotation that another file cites has gone. With `image`, it must be one of that image's."""
@@ -74,9 +75,9 @@ def read_coco(reading: Reading, content: Any) -> list[Record]:
 
 def index_coco(reading: Reading, content: Any, wanted: set[str] | None = None) -> CocoFile:
     """With `wanted` image ids, the others are not looked for."""
-    file, lvis, result = parse(_File, content, reading.path), is_lvis(content), CocoFile()
+    file, lvis = parse(_File, content, reading.path), is_lvis(content)
     names = {str(one.id): clean(one.name.replace("_", " ") if lvis else one.name) for one in file.categories}
-    listed = {str(entry.get("id")) for entry in file.images}
+    listed, result = {str(entry.get("id")) for entry in file.images}, CocoFile(names=names)
     for entry in file.images:
         if wanted is None or str(entry.get("id")) in wanted:
             with reading.entry(f"image {entry.get('id')}") as origin:

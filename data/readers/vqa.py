@@ -15,7 +15,7 @@ from deixis.model.conversation import GROUNDING_REQUEST
 from deixis.model.errors import DeixisError
 
 _SHARE = r"\s*[01]\.\d+\s*"
-_RELATIVE_BOX = re.compile(rf"\s*\[({_SHARE},{_SHARE},{_SHARE},{_SHARE})\]")
+RELATIVE_BOX = re.compile(rf"\s*\[({_SHARE},{_SHARE},{_SHARE},{_SHARE})\]")
 
 
 class Question(BaseModel):
@@ -23,6 +23,11 @@ class Question(BaseModel):
     image: str | None = None
     text: Annotated[str, Field(pattern=r"\S")] = Field(validation_alias=AliasChoices("text", "instruction"))
     answer: str | None = Field(default=None, validation_alias=AliasChoices("output", "label", "answer"))
+    category: Any = Field(default=None, validation_alias=AliasChoices("category", "type"))
+
+    def plain_text(self) -> str:
+        """Without the marks that ask for grounding and that place the image."""
+        return _clean_lines(self.text).replace(GROUNDING_REQUEST.strip(), "").replace("<image>", "").strip()
 
 
 class Answer(BaseModel):
@@ -35,7 +40,7 @@ class _Instance(BaseModel):
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 
 
-class _Context(BaseModel):
+class Context(BaseModel):
     image: Text
     captions: list[Text]
     instances: list[_Instance]
@@ -73,13 +78,13 @@ def read_vqa(reading: Reading, _content: Any) -> list[Record]:
     for label, line in reading.json_lines(questions):
         with reading.entry(label, questions) as origin:
             question = parse(Question, line)
-            text = _clean_lines(question.text).replace(GROUNDING_REQUEST.strip(), "").replace("<image>", "").strip()
+            text = question.plain_text()
             answer, key = question.answer or answers.get(str(question.question_id)), question.image or origin
             record = records[key] = records.get(key) or reading.record(origin, question.image)
             if not answer:
                 record["questions"].append(text)
                 continue
-            if question.image and _RELATIVE_BOX.search(text + answer):
+            if question.image and RELATIVE_BOX.search(text + answer):
                 record["size"] = record["size"] or reading.record(origin, question.image, sized=True)["size"]
             record["chats"].append(new_chat([read_inline_boxes(record, _split(text, record), _split(answer, record))]))
     return list(records.values())
@@ -90,7 +95,7 @@ def read_captions_and_boxes(reading: Reading, _content: Any) -> list[Record]:
     records = []
     for label, line in reading.json_lines(reading.path):
         with reading.entry(label) as origin:
-            context = parse(_Context, line)
+            context = parse(Context, line)
             record = reading.record(origin, context.image, sized=True)
             record["captions"] = [clean(caption) for caption in context.captions]
             record["objects"] = [new_object(one.category, _in_pixels(one.bbox, record)) for one in context.instances]
@@ -103,7 +108,7 @@ def _clean_lines(text: str) -> str:
 
 
 def _split(text: str, record: Record) -> list[Any]:
-    pieces: list[Any] = _RELATIVE_BOX.split(text) if record["size"] else [text]
+    pieces: list[Any] = RELATIVE_BOX.split(text) if record["size"] else [text]
     pieces[1::2] = [_in_pixels(piece.split(","), record) for piece in pieces[1::2]]
     return pieces
 

@@ -56,15 +56,16 @@ class EndpointWriter:
 
     parallel = 8
 
-    def __init__(self, model: str, url: str) -> None:
+    def __init__(self, model: str, url: str, temperature: float | None = None) -> None:
         import openai
 
         self.name, self._key, self._errors = model, os.environ.get("OPENAI_API_KEY"), openai.OpenAIError
         self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=4)
+        self._sampling: dict[str, Any] = {} if temperature is None else {"temperature": temperature}
 
     def __call__(self, messages: Any) -> str:
         try:
-            reply = self._client.chat.completions.create(model=self.name, messages=messages)
+            reply = self._client.chat.completions.create(model=self.name, messages=messages, **self._sampling)
         except self._errors as error:
             # Servers quote a wrong key back.
             raise DeixisError(f"the endpoint failed: {self._hide(' '.join(str(error).split())):.300}") from None
