@@ -51,7 +51,8 @@ def match(cases: Sequence[Case], answers: Sequence[Answer], shape: Shape) -> lis
 
     A case's notes give its class's `name`, its objects' `areas`, and whether the labels are `partial`.
     """
-    truth, found = [], []
+    truth: list[dict[str, Any]] = []
+    found: list[dict[str, Any]] = []
     for number, (case, answer) in enumerate(zip(cases, answers, strict=True)):
         for one, area in zip(case.objects, case.notes["areas"], strict=True):
             truth.append(_annotation(number, one["box"], one["mask"]) | {"area": area, "iscrowd": one["crowd"]})

@@ -116,7 +116,7 @@ def test_trained_images_are_refused_by_id_and_by_content(run, tiny_release, phot
     assert (skipped["images"], skipped["skipped_images"], allowed["images"], allowed["trained_images"]) == (2, 1, 3, 1)
 
     (tmp_path / "renamed").mkdir()
-    for number, record in enumerate(read_records(photographs)):
+    for number, record in enumerate(one for one in read_records(photographs) if one["image"]):
         shutil.copyfile(record["image"], tmp_path / f"renamed/{number}.png")
     assert "trained on" in run("retention", on=tmp_path / "renamed")
 
@@ -144,7 +144,8 @@ def test_answers_find_their_split(pope, tmp_path):
     rows = [row | {"split": "random"} for row in right] + [row | {"category": "popular"} for row in wrong]
     assert figures(by_name) == figures(pope(write(tmp_path / "c.jsonl", rows)))
     assert [by_name["splits"][split]["accuracy"] for split in ("random", "popular")] == [1, 0]
-    assert pope("c.jsonl", on="coco_pope_random.json", options=("--limit", 1))["samples"] == 2
+    part = pope("Random.jsonl", "popular/b.jsonl", options=("--limit", 1))
+    assert (part["samples"], part["unmatched"], part["accuracy"]) == (4, 0, 0.5)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def _read_contexts(questions: Path) -> dict[str, str]:
     """What the judge is told of each image."""
     names = ("context*.jsonl", "caps_boxes*.jsonl")
     path = next((path for name in names for path in sorted(questions.parent.glob(name))), None)
-    contexts: dict[Case, str] = {}
+    contexts = {}
     for label, row in json_rows(path) if path else ():
         text: Any = row.get("text") or row.get("caption")
         if "instances" in row:
