@@ -1,5 +1,6 @@
 """Outputs of frozen encoders on disk, keyed by their weights, their preprocessing and the image's pixels."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ class EncoderInput:
     features: Tensor | None = None
     path: Path | None = None  # where the features belong once computed
 
+    def pinned(self) -> "EncoderInput":
+        """In memory that a GPU can copy from while it computes."""
+        pixels, features = (None if one is None else one.pin_memory() for one in (self.pixels, self.features))
+        return EncoderInput(pixels, features, self.path)
+
 
 @dataclass(frozen=True)
 class EncoderFeed:
@@ -30,17 +36,19 @@ class EncoderFeed:
 
     prepare: Callable[[Image.Image], Tensor]
     folder: Path | None  # None when the encoder trains or the cache is off
+    bytes_each: int  # of one image's features
 
     @classmethod
     def of(cls, encoder: Any, cache: Path | None) -> "EncoderFeed":
+        size = encoder.values * next(encoder.parameters()).element_size()
         if cache is None:
-            return cls(encoder.prepare, None)
+            return cls(encoder.prepare, None, size)
         # What preprocessing makes of a fixed picture stands for the preprocessing.
         probe = encoder.prepare(Image.radial_gradient("L").crop((0, 0, 200, 120)).convert("RGB"))
         digest = xxhash.xxh3_64(repr(getattr(encoder, "layers", None)).encode())
         for tensor in (probe, *encoder.state_dict().values()):
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
-        return cls(encoder.prepare, cache / digest.hexdigest())
+        return cls(encoder.prepare, cache / digest.hexdigest(), size)
 
     def load(self, image: Image.Image, key: str | None) -> EncoderInput:
         """`key` is the image's hash, or None for a picture that will not come again."""
@@ -58,7 +66,10 @@ class FeatureCache:
 
     def __init__(self, folder: Path, budget_bytes: float, writers: int) -> None:
         used = sum(path.stat().st_size for path in folder.glob("*/[!.]*.safetensors"))
-        self._room = (budget_bytes - used) / writers
+        # Checkpoints share the disk, and matter more.
+        free = shutil.disk_usage(folder if folder.exists() else folder.parent).free
+        self.budget = min(budget_bytes, (used + free) / 2)
+        self._room = (self.budget - used) / writers
 
     def encode(self, encoder: Any, inputs: Sequence[EncoderInput], device: torch.device) -> Tensor:
         """[inputs, ...] on `device`."""
@@ -67,7 +78,9 @@ class FeatureCache:
         # On a CPU batching gains nothing, and would make the rounding depend on what was cached.
         chunk = 1 if device.type == "cpu" and not trains else max(1, len(pixels))
         computed = (row for at in range(0, len(pixels), chunk) for row in encoder(torch.stack(pixels[at : at + chunk])))
-        results = [next(computed) if one.features is None else one.features.to(device) for one in inputs]
+        results = [
+            next(computed) if one.features is None else one.features.to(device, non_blocking=True) for one in inputs
+        ]
         for one, features in zip(inputs, results, strict=True):
             if one.path and features.nbytes <= self._room and not one.path.exists():
                 self._room -= features.nbytes

@@ -1,9 +1,12 @@
 """One rank's share of each step, as packed rows ready for the network."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import datasets
+import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
@@ -18,6 +21,8 @@ from deixis.model.errors import DeixisError, blame
 from deixis.model.image import hash_image
 from deixis.model.row import Group, Row, pack
 
+_TOKENS_A_SAMPLE = 30  # of a typical question with its answer; the true number is known only once a rank has read it
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -26,6 +31,11 @@ class Batch:
     row: Row
     inputs: dict[str, dict[int, EncoderInput]]  # by encoder, then by image; only where that encoder is needed
     origins: list[str]
+
+    def pin_memory(self) -> "Batch":
+        """torch's data loader calls this."""
+        inputs = {name: {image: one.pinned() for image, one in some.items()} for name, some in self.inputs.items()}
+        return replace(self, inputs=inputs)
 
 
 @dataclass(frozen=True)
@@ -48,16 +58,18 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
     ranks: int = 1
 
     def steps(self, start: int, workers: int) -> Iterator[list[Batch]]:
+        steps, pins = range(start, self.schedule.steps), torch.cuda.is_available()
         for batches in DataLoader(
-            self, None, sampler=range(start, self.schedule.steps), num_workers=workers, collate_fn=_unchanged
+            self, None, sampler=steps, num_workers=workers, collate_fn=_unchanged, pin_memory=pins
         ):
             if isinstance(batches, DeixisError):
                 raise batches
             yield batches
 
     def __getitem__(self, step: int) -> list[Batch] | DeixisError:
+        visits = self.schedule.share(step, self.rank, self.ranks, self.codec.image_tokens / _TOKENS_A_SAMPLE)
         try:
-            loaded = [one for visit in self.schedule.share(step, self.rank, self.ranks) for one in self._load(visit)]
+            loaded = [one for visit in visits for one in self._load(visit)]
         except DeixisError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
         rows: list[list[_Loaded]] = []
@@ -68,6 +80,13 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
             else:
                 row.append(one)
         return [self._batch(row) for row in rows]
+
+    def cache_bytes(self) -> int:
+        """The most that the feature cache could be asked to hold."""
+        counts = self.schedule.counts
+        visits = self.schedule.samples / counts[counts > 0].mean()
+        pictures = min(int(np.count_nonzero(counts)) * (1 + self.sampling.flips), math.ceil(visits))
+        return pictures * sum(feed.bytes_each for feed in self.feeds.values() if feed.folder)
 
     def empty_batch(self) -> Batch:
         """For a rank that has fewer rows than the others: it adds nothing to the loss."""

@@ -40,12 +40,12 @@ class Schedule:
             at += stop - start
         return visits
 
-    def share(self, step: int, rank: int, ranks: int) -> list[Visit]:
-        """One rank's visits. The largest go first, each to the rank with the fewest samples."""
-        loads, mine = [0] * ranks, []
+    def share(self, step: int, rank: int, ranks: int, image_cost: float = 0) -> list[Visit]:
+        """One rank's visits. The largest go first, each to the rank with least work. `image_cost` is in samples."""
+        loads, mine = [0.0] * ranks, []
         for visit in sorted(self.visits(step), key=lambda visit: visit.start - visit.stop):
             lightest = loads.index(min(loads))
-            loads[lightest] += visit.stop - visit.start
+            loads[lightest] += image_cost + visit.stop - visit.start
             if lightest == rank:
                 mine.append(visit)
         return mine

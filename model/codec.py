@@ -8,6 +8,7 @@ from deixis.model.conversation import Conversation, Mention, write_parts
 from deixis.model.errors import DeixisError
 from deixis.model.image import Size
 from deixis.model.markup import BREAK, LEARNED_TOKENS, REGION, escaper
+from deixis.model.nets.backbone import Backbone
 from deixis.model.region import Region
 from deixis.model.template import ChatTemplate
 
@@ -24,13 +25,14 @@ class Tokens:
 
 
 class Codec:
-    def __init__(self, processor: Any, image_text: str, image_tokens: int, style: Style, max_tokens: int) -> None:
-        """`image_text` is the processor's image token with whatever the backbone wraps around it."""
+    def __init__(self, backbone: Backbone, style: Style, max_tokens: int) -> None:
+        processor = backbone.processor
         self.tokenizer = processor.tokenizer
         self.tokenizer.add_tokens([*LEARNED_TOKENS, REGION, processor.image_token], special_tokens=True)
         self.template = ChatTemplate.of(processor)
-        self.style, self.max_tokens, self.image_tokens = style, max_tokens, image_tokens
-        self._image_opening = self.template.image_opening.replace(processor.image_token, image_text)
+        self.style, self.max_tokens, self.image_tokens = style, max_tokens, backbone.image_tokens
+        self.bins = backbone.bins
+        self._image_opening = self.template.image_opening.replace(processor.image_token, backbone.image_text)
 
         to_id = self.tokenizer.convert_tokens_to_ids
         self.phrase_start, self.phrase_end, self.seg = learned = to_id(list(LEARNED_TOKENS))
@@ -40,6 +42,7 @@ class Codec:
         added = self.tokenizer.added_tokens_decoder
         self.control_ids = {index for index, token in added.items() if token.special}
         self._escape = escaper(self.tokenizer)
+        self.image_start: int = self._tokenize(self._image_opening)["input_ids"].index(self.image)
 
     def encode(self, conversation: Conversation, size: Size | None, *, finished: bool) -> Tokens:
         """`size` is the image's, if there is one. Unless `finished`, the last answer is left open to be continued.
@@ -52,17 +55,19 @@ class Codec:
         mentions: list[Mention] = []
         for number, turn in enumerate(conversation):
             text += self.template.before_question if number else ""
-            text = write_parts(text, turn.question, size, self.style, self._escape) + self.template.before_answer
+            text = (
+                write_parts(text, turn.question, size, self.style, self._escape, self.bins)
+                + self.template.before_answer
+            )
             # Tokenizers join a space to the word after it, so that space belongs to the answer.
             start = len(text.rstrip(" "))
-            text = write_parts(text, turn.answer, size, self.style, self._escape)
+            text = write_parts(text, turn.answer, size, self.style, self._escape, self.bins)
             text = text + self.template.stop if finished or number < len(conversation) - 1 else text.rstrip(" ")
             answers.append((start, len(text)))
             regions += [part for part in turn.question if isinstance(part, Region)]
             mentions += [part for part in turn.answer if isinstance(part, Mention) and self.style == "seg"]
 
-        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        encoded = self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True, verbose=False)
+        encoded = self._tokenize(text)
         ids: list[int] = []
         is_answer: list[bool] = []
         turn_ends = [0] * len(answers)
@@ -96,3 +101,7 @@ class Codec:
         starts = [index + 1 for index, token in enumerate(ids) if token == self.phrase_start]
         ends = [index for index, token in enumerate(ids) if token == self.phrase_end]
         return list(zip(starts, ends, strict=False))
+
+    def _tokenize(self, text: str) -> Any:
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        return self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True, verbose=False)

@@ -50,6 +50,7 @@ class ModelConfig(Settings):
 
     backbone: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     tower: str | None = None  # when set, `backbone` is a plain LLM, and a fresh projector joins the two
+    image_side: PositiveInt | None = None  # pixels, for backbones that take any size
     second_encoder: str | None = "facebook/dinov2-small"
     sam: str = "facebook/sam2.1-hiera-tiny"
     style: Style = "seg"

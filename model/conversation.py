@@ -8,7 +8,7 @@ import numpy as np
 from deixis.model.config import Style
 from deixis.model.errors import DeixisError
 from deixis.model.image import Box, Size
-from deixis.model.markup import NO_BOXES, PHRASE_END, PHRASE_START, REGION, SEG, write_coordinates
+from deixis.model.markup import BINS, NO_BOXES, PHRASE_END, PHRASE_START, REGION, SEG, write_coordinates
 from deixis.model.region import Region
 
 CAPTION_PROMPTS = ("Describe the image briefly.", "Write a short caption.", "What does this picture show?")
@@ -75,6 +75,7 @@ def write_parts(
     size: Size | None,
     style: Style,
     escape: Callable[[str], str] = str,
+    bins: int = BINS,
 ) -> str:
     """`text`, then `parts` with their markup. `escape` is applied to all that a user or a label file wrote."""
     # Neighbouring strings are escaped together, since a control token could straddle them.
@@ -87,20 +88,20 @@ def write_parts(
             raise DeixisError("regions and grounded phrases need an image")
         if isinstance(part, Region):
             bounds = part.bounds(size)
-            coordinates = write_coordinates(bounds[:2] if part.kind == "point" else bounds, size)
+            coordinates = write_coordinates(bounds[:2] if part.kind == "point" else bounds, size, bins)
             text += f"{escape(plain + part.name)} {coordinates}{REGION}"
         else:
             # The space moves inside the marker, so the phrase has the tokens that it has in plain text.
             text += escape(plain)
             before = text.rstrip(" ")
             text = f"{before}{PHRASE_START}{text[len(before) :]}{escape(part.phrase)}{PHRASE_END}"
-            text += SEG if style == "seg" else _write_boxes(part, size)
+            text += SEG if style == "seg" else _write_boxes(part, size, bins)
         plain = ""
     return text + escape(plain)
 
 
-def _write_boxes(mention: Mention, size: Size) -> str:
+def _write_boxes(mention: Mention, size: Size, bins: int) -> str:
     if mention.targets is None:
         return ""
     boxes = sorted(target.box for target in mention.targets)
-    return f" {' '.join(write_coordinates(box, size) for box in boxes) or NO_BOXES}"
+    return f" {' '.join(write_coordinates(box, size, bins) for box in boxes) or NO_BOXES}"

@@ -2,10 +2,14 @@
 
 from functools import cached_property
 
+import torch
 from PIL import Image
 from torch import Tensor
 
+from deixis.model.compact_mask import CompactMask
+from deixis.model.nets.sam import prompts_at_once, to_mask
 from deixis.model.network import Features, GroundedNetwork
+from deixis.model.results import Detection, Instance
 from deixis.model.tiling import Window
 
 
@@ -31,6 +35,18 @@ class EncodedImage:
 
     def features(self, *, dense: bool, sam: bool = False) -> Features:
         return Features(self.tower, self.dense if dense else None, {0: self.sam} if sam else {})
+
+    def outline(self, detections: list[Detection]) -> list[Instance]:
+        """Let SAM draw their masks."""
+        instances, chunk = [], prompts_at_once(self.network.device)
+        for start in range(0, len(detections), chunk):
+            some = detections[start : start + chunk]
+            corners = torch.tensor([one.box for one in some]).view(-1, 2, 2) / torch.tensor(self.size)
+            extra = None if some[0].prompt is None else torch.stack([one.prompt for one in some])
+            logits, _ = self.network.sam.segment(self.sam, self.size, corners, extra)
+            masks = (CompactMask.of(to_mask(one[0], self.size)) for one in logits)
+            instances += [Instance(one.box, mask, one.score) for one, mask in zip(some, masks, strict=True)]
+        return instances
 
     def _run(self, name: str) -> Tensor:
         encoder = self.network.encoders[name]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -32,7 +33,7 @@ from deixis.model.region import Region
 from deixis.model.results import Detection, Grounding, Instance, Reply
 from deixis.model.row import Group, Row, pack
 from deixis.model.stepper import Stepper
-from deixis.model.tiling import Window, merge_tiles, tile_sides, tile_windows
+from deixis.model.tiling import Window, search_tiles, tile_sides
 
 _BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
 _BOX_LIST_TOKENS = 512
@@ -63,9 +64,9 @@ class GroundedModel:
         return cls._placed(lambda dtype: load_network(find_model(source), dtype), device, precision, attention)
 
     @classmethod
-    def from_base(cls, config: ModelConfig) -> "GroundedModel":
+    def from_base(cls, config: ModelConfig, precision: Precision = "auto") -> "GroundedModel":
         """Base models with nothing trained. They can only chat."""
-        return cls._placed(lambda dtype: GroundedNetwork(config, dtype), None, "auto", "auto")
+        return cls._placed(lambda dtype: GroundedNetwork(config, dtype), None, precision, "auto")
 
     @classmethod
     def _placed(
@@ -98,6 +99,7 @@ class GroundedModel:
         history: Sequence[tuple[str, str]] = (),
         answer_start: str = "",
         max_new_tokens: int = 128,
+        min_new_tokens: int = 0,
         temperature: float = 0.0,
     ) -> Reply:
         """Answer a question.
@@ -113,7 +115,7 @@ class GroundedModel:
         asked = [*(earlier for earlier, _ in history), question + GROUNDING_REQUEST * grounded]
         answers = [*([earlier] for _, earlier in history), [answer_start]]
         turns = [Turn(*pair) for pair in zip(fill_placeholders(asked, _regions(regions)), answers, strict=True)]
-        (answer,) = self._generate(shown, [turns], max_new_tokens, grounded, temperature)
+        (answer,) = self.continue_turns(shown, [turns], max_new_tokens, grounded, temperature, min_new_tokens)
         answer.ids[:0] = self.network.codec.encode_text(answer_start.rstrip(" "))
         reply = self._read_reply(shown, answer)
         if seen is None:
@@ -140,10 +142,10 @@ class GroundedModel:
             raise DeixisError("questions are a list of strings, and regions a list with one list for each question")
         seen = self._look(image, grounded, any(map(_regions, regions)))
         conversations = [
-            [Turn(*fill_placeholders([question + GROUNDING_REQUEST * grounded], some))]
+            [Turn(fill_placeholders([question + GROUNDING_REQUEST * grounded], some)[0])]
             for question, some in zip(questions, regions, strict=True)
         ]
-        answers = self._generate(seen, conversations, max_new_tokens, grounded, min_new_tokens=min_new_tokens)
+        answers = self.continue_turns(seen, conversations, max_new_tokens, grounded, min_new_tokens=min_new_tokens)
         return [self._read_reply(seen, answer) for answer in answers]
 
     @torch.no_grad()
@@ -168,26 +170,19 @@ class GroundedModel:
         if threshold is not None and not 0 <= threshold <= 1:
             raise DeixisError(f"threshold is from 0 to 1, not {threshold}")
         seen, network = self.encode(image), self.network
-        whole = 0, 0, *seen.size
         use_tiles = network.config.tiles if tiles is None else tiles
         sides = tile_sides(seen.size, network.tower.prepare.side) if use_tiles else []
-        windows = [(window, level) for level, side in enumerate(sides) for window in tile_windows(seen.size, side)]
-        detections: list[list[tuple[Window, int, Detection]]] = [[] for _ in phrases]
-        for window, level in [(whole, len(sides)), *windows]:
-            for some, more in zip(detections, self._locate(seen.tile(window), phrases, threshold), strict=True):
-                some += [(window, level, one) for one in more]
-        kept = [
-            (merge_tiles(some, seen.size, sides) if sides else [(whole, one) for _, _, one in some])[:limit]
-            for some in detections
-        ]
+        kept = search_tiles(lambda window: self._locate(seen.tile(window), phrases, threshold), seen.size, sides)
 
-        # SAM is the larger cost, so it runs only for what was kept, and once for each tile.
+        # SAM is the larger cost, so it runs only for what was kept, and for all of a tile's phrases together.
+        by_window: dict[Window, list[tuple[int, Detection]]] = {}
+        for index, placed in enumerate(kept):
+            for window, one in placed[:limit]:
+                by_window.setdefault(window, []).append((index, one))
         found: list[list[Instance]] = [[] for _ in phrases]
-        for window in dict.fromkeys(window for some in kept for window, _ in some):
-            tile = seen.tile(window)
-            for instances, placed in zip(found, kept, strict=True):
-                outlined = self._outline(tile, [one for place, one in placed if place == window])
-                instances += [one.moved(*window[:2], seen.size) for one in outlined]
+        for window, some in by_window.items():
+            for (index, _), instance in zip(some, seen.tile(window).outline([one for _, one in some]), strict=True):
+                found[index].append(instance.moved(*window[:2], seen.size))
         for instances in found:
             instances.sort(key=lambda one: -one.score)
         return [Grounding(phrase, (0, len(phrase)), one) for phrase, one in zip(phrases, found, strict=True)]
@@ -198,7 +193,7 @@ class GroundedModel:
     ) -> list[str]:
         """A short caption for each region."""
         conversations = [[describe_turn(region)] for region in _regions(regions)]
-        answers = self._generate(self.encode(image), conversations, max_new_tokens, min_new_tokens=min_new_tokens)
+        answers = self.continue_turns(self.encode(image), conversations, max_new_tokens, min_new_tokens=min_new_tokens)
         return [self.network.codec.decode(answer.ids).strip() for answer in answers]
 
     def encode(self, image: ImageLike) -> EncodedImage:
@@ -246,7 +241,8 @@ class GroundedModel:
             features = seen.features(dense=bool(row.regions), sam=snaps) if seen else None
             yield row, self.network.embed(row, features, with_regions=bool(row.regions))
 
-    def _generate(
+    @torch.no_grad()
+    def continue_turns(
         self,
         seen: EncodedImage | None,
         conversations: Sequence[Conversation],
@@ -255,6 +251,7 @@ class GroundedModel:
         temperature: float = 0.0,
         min_new_tokens: int = 0,
     ) -> list[Answer]:
+        """The tokens that follow each conversation's last question."""
         if temperature < 0 or max_new_tokens < 1:
             raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
         answers = []
@@ -275,8 +272,8 @@ class GroundedModel:
         network, conversations = self.network, [[locate_turn(phrase.strip())] for phrase in phrases]
         found = []
         if network.config.style == "text":
-            for answer in self._generate(seen, conversations, _BOX_LIST_TOKENS):
-                boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size)
+            for answer in self.continue_turns(seen, conversations, _BOX_LIST_TOKENS):
+                boxes, _ = read_boxes(network.codec.decode(answer.ids), seen.size, network.codec.bins)
                 found.append(
                     [Detection(box, answer.confidence) for box in boxes if answer.confidence >= (threshold or 0)]
                 )
@@ -300,7 +297,7 @@ class GroundedModel:
         found = []
         if codec.style == "text":
             for index in range(2, len(pieces), 2):
-                boxes, pieces[index] = read_boxes(pieces[index], seen.size)
+                boxes, pieces[index] = read_boxes(pieces[index], seen.size, codec.bins)
                 found.append([Detection(box, answer.confidence) for box in boxes])
         elif ranges:
             phrases = [answer.ids[start:end] for start, end in ranges]
@@ -312,7 +309,7 @@ class GroundedModel:
         for index, detections in zip(range(1, len(pieces), 2), found, strict=True):
             if phrase := pieces[index].strip():
                 start = len("".join(pieces[:index])) + pieces[index].index(phrase) - margin
-                groundings.append(Grounding(phrase, (start, start + len(phrase)), self._outline(seen, detections)))
+                groundings.append(Grounding(phrase, (start, start + len(phrase)), seen.outline(detections)))
         return Reply(text.strip(), groundings)
 
     def _detect(
@@ -320,26 +317,17 @@ class GroundedModel:
     ) -> list[list[Detection]]:
         images = torch.zeros(len(phrases), dtype=torch.long)
         proposals = self.network.propose(seen.features(dense=True), images, states, phrases)
+        threshold = self.network.config.head.threshold if threshold is None else threshold
+        proposals = replace(proposals, logits=proposals.logits.cpu(), boxes=proposals.boxes.cpu())
         found = []
         for index in range(len(phrases)):
-            boxes, scores = proposals.select(
-                index, self.network.config.head.threshold if threshold is None else threshold
-            )
+            boxes, scores = proposals.select(index, threshold)
             prompt = None if proposals.prompts is None else proposals.prompts[index]
-            pixels = (boxes.cpu() * torch.tensor(seen.size * 2)).tolist()
+            pixels = (boxes * torch.tensor(seen.size * 2)).tolist()
             found.append(
                 [Detection(tuple(box), score, prompt) for box, score in zip(pixels, scores.tolist(), strict=True)]
             )
         return found
-
-    def _outline(self, seen: EncodedImage, detections: list[Detection]) -> list[Instance]:
-        """For detections of one phrase."""
-        if not detections:
-            return []
-        corners = torch.tensor([one.box for one in detections]).view(-1, 2, 2) / torch.tensor(seen.size)
-        logits, _ = self.network.sam.segment(seen.sam, seen.size, corners, detections[0].prompt)
-        masks = (CompactMask.of(to_mask(one[0], seen.size)) for one in logits)
-        return [Instance(one.box, mask, one.score) for one, mask in zip(detections, masks, strict=True)]
 
     def _marked_instance(self, seen: EncodedImage, mark: Region, score: float) -> Instance:
         mask = (

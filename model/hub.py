@@ -12,6 +12,8 @@ from huggingface_hub import hf_hub_download
 
 from deixis.model.errors import DeixisError
 
+RANDOM_WEIGHTS = "deixis_random_weights"  # in a configuration that comes with none
+
 
 def is_local(source: str) -> bool:
     """Whether a pinned source is a path. No hub id starts like one."""
@@ -53,10 +55,21 @@ def load(kind: Any, source: str, **options: Any) -> Any:
 
 
 def load_model(kind: Any, source: str, dtype: torch.dtype, **options: Any) -> Any:
+    config = options.get("config") or load(transformers.AutoConfig, source)
+    if getattr(config, RANDOM_WEIGHTS, False):
+        return _with_random_weights(kind, config, dtype)
     model, report = load(kind, source, dtype=dtype, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise DeixisError(f"{source}: tensors are missing, among them {sorted(report['missing_keys'])[0]}")
     return model
+
+
+def _with_random_weights(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    # A CPU would take minutes to draw seven billion numbers.
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    with torch.random.fork_rng(gpus), torch.device("cuda" if gpus else "cpu"), quiet_transformers():
+        torch.manual_seed(0)
+        return (kind.from_config if hasattr(kind, "from_config") else kind._from_config)(config, dtype=dtype).eval()
 
 
 @contextmanager

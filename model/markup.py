@@ -11,8 +11,8 @@ PHRASE_START, PHRASE_END, SEG = LEARNED_TOKENS = ("<g_s>", "<g_e>", "<seg>")
 REGION = "<region>"
 NO_BOXES = "[]"
 BREAK = "\u200b"  # put inside a control token that a user typed, so that the tokenizer sees plain text
+BINS = 1000
 
-_BINS = 1000
 _BOX = re.compile(r"\s*\[\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*,\s*(\d{1,4})\s*\]")
 _BOX_RUN = re.compile(rf"(?:{_BOX.pattern})+|\s*{re.escape(NO_BOXES)}")
 _MARK = re.compile(r"\bmark (\d{1,4})\b", re.IGNORECASE)
@@ -24,20 +24,20 @@ def escaper(tokenizer: Any) -> Callable[[str], str]:
     return partial(re.compile(f"(?={controls})(.)").sub, rf"\1{BREAK}")
 
 
-def write_coordinates(pixels: Sequence[float], size: Size) -> str:
-    """x, y or x1, y1, x2, y2 as thousandths of the image's sides, Ferret's way."""
-    bins = (min(max(int(_BINS * value / size[index % 2]), 0), _BINS - 1) for index, value in enumerate(pixels))
-    return f"[{', '.join(map(str, bins))}]"
+def write_coordinates(pixels: Sequence[float], size: Size, bins: int = BINS) -> str:
+    """x, y or x1, y1, x2, y2 with each side of the image as `bins`. Thousandths are Ferret's way."""
+    numbers = (min(max(int(bins * value / size[index % 2]), 0), bins - 1) for index, value in enumerate(pixels))
+    return f"[{', '.join(map(str, numbers))}]"
 
 
-def read_boxes(text: str, size: Size) -> tuple[list[Box], str]:
+def read_boxes(text: str, size: Size, bins: int = BINS) -> tuple[list[Box], str]:
     """The boxes that `text` starts with, in pixels, and the text after them. Boxes without area are left out."""
     run = _BOX_RUN.match(text)
     if not run:
         return [], text
     boxes = []
-    for bins in _BOX.findall(run.group()):
-        x1, y1, x2, y2 = ((min(int(value), _BINS - 1) + 0.5) / _BINS * size[i % 2] for i, value in enumerate(bins))
+    for numbers in _BOX.findall(run.group()):
+        x1, y1, x2, y2 = ((min(int(value), bins - 1) + 0.5) / bins * size[i % 2] for i, value in enumerate(numbers))
         if x1 < x2 and y1 < y2:
             boxes.append((x1, y1, x2, y2))
     return boxes, text[run.end() :]

@@ -14,11 +14,12 @@ from deixis.model.config import LoraSettings, ModelConfig, Part
 from deixis.model.devices import cast_weights, like_weights
 from deixis.model.frames import cut_to_image
 from deixis.model.image import Size
-from deixis.model.nets.backbone import load_backbone
 from deixis.model.nets.decoder import choose_decoder
+from deixis.model.nets.families import load_backbone
 from deixis.model.nets.frozen import FrozenLinear, freeze_linears
 from deixis.model.nets.head import GroundingHead, Proposals
 from deixis.model.nets.new_tokens import NewTokens
+from deixis.model.nets.qwen import multi_axis_positions
 from deixis.model.nets.sam import Sam, to_mask
 from deixis.model.nets.sampler import RegionSampler
 from deixis.model.nets.second_encoder import SecondEncoder
@@ -44,7 +45,7 @@ class GroundedNetwork(nn.Module):
         self.lora: LoraSettings | None = None
         self.is_frozen = False
 
-        self.backbone = backbone = load_backbone(config.backbone, config.tower, dtype)
+        self.backbone = backbone = load_backbone(config.backbone, config.tower, dtype, config.image_side)
         self.tower, self.projector, self.language = backbone.tower, backbone.projector, backbone.language
         self.output = backbone.model.get_output_embeddings()
         self.decoder = choose_decoder(self.language)
@@ -54,9 +55,7 @@ class GroundedNetwork(nn.Module):
 
         # Within a sliding window, full attention is the same function.
         limits = config.max_tokens, text.max_position_embeddings, getattr(text, "sliding_window", None)
-        self.codec = Codec(
-            backbone.processor, backbone.image_text, backbone.image_tokens, config.style, min(filter(None, limits))
-        )
+        self.codec = Codec(backbone, config.style, min(filter(None, limits)))
         dense_width = self.tower.width + (self.second.width if self.second else 0)
         self.tokens = NewTokens(
             self.codec.phrase_start, self.language.get_input_embeddings().weight, self.output.weight
@@ -77,7 +76,7 @@ class GroundedNetwork(nn.Module):
 
     @property
     def encoders(self) -> dict[str, Any]:
-        """Each has `prepare`, from an image to its pixels, and maps a batch of those to one tensor."""
+        """Each has `prepare`, from an image to its pixels, and maps a batch of those to `values` each."""
         return {"tower": self.tower, "sam": self.sam.encoder} | ({"second": self.second} if self.second else {})
 
     def module_of(self, part: Part) -> nn.Module:
@@ -134,7 +133,9 @@ class GroundedNetwork(nn.Module):
         """[images, grid, grid, channels]: both encoders' patches, normalised, over the image without its padding."""
         grid, prepare = self.tower.grid, self.tower.prepare
         patches = tower[:, -grid * grid :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
-        maps = [cut_to_image(patches, sizes, prepare.side, prepare.fit).permute(0, 2, 3, 1)]
+        maps = [
+            *cut_to_image(patches, sizes, prepare.side, prepare.fit).permute(0, 2, 3, 1).chunk(self.tower.levels, -1)
+        ]
         maps += [] if second is None else [second.unflatten(1, (grid, grid))]
         return torch.cat([F.layer_norm(one.to(self.dtype), one.shape[-1:]) for one in maps], -1)
 
@@ -142,29 +143,36 @@ class GroundedNetwork(nn.Module):
         return self.tokens.embed(ids.to(self.device, non_blocking=True), self.language.get_input_embeddings())
 
     def embed(self, row: Row, features: Features | None, with_regions: bool) -> Tensor:
-        """[tokens, width], with the image and region slots filled."""
+        """[tokens, the projector's width], with the image and region slots filled."""
         embeddings = self.embed_ids(row.ids)
         if features is None:
             return embeddings
         fills = [(row.image_slots, self.projector(like_weights(features.tower, self.projector)).flatten(0, 1))]
         if with_regions:
             fills.append((row.region_slots, self._region_tokens(row, features)))
+        embeddings = _widened(embeddings, width := fills[0][1].shape[1])
         for slots, values in fills:
-            embeddings = embeddings.index_copy(0, slots.to(self.device, non_blocking=True), values[: len(slots)])
+            embeddings = embeddings.index_copy(
+                0, slots.to(self.device, non_blocking=True), _widened(values[: len(slots)], width)
+            )
         return embeddings
 
     def states(self, embeddings: Tensor, layout: Layout, attend: Attend, slots: Tensor | None = None) -> Tensor:
         """The language model's last hidden states at `slots`, or of all tokens: [slots, width]."""
-        positions = layout.position[None].to(self.device, non_blocking=True)
+        positions = layout.position[None]
+        if self.backbone.multi_axis:
+            positions = multi_axis_positions(layout, self.codec.image_start, self.codec.image_tokens)
         slots = None if slots is None else slots.to(self.device, non_blocking=True)
-        return self.decoder(embeddings, positions, attend, slots)
+        return self.decoder(embeddings, positions.to(self.device, non_blocking=True), attend, slots)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.tokens.logits(states, self.output)
 
     def propose(self, features: Features, images: Tensor, states: Tensor, phrases: list[list[int]]) -> Proposals:
         """For each phrase: the index of its image, the state at its <seg>, and its tokens."""
-        return self.head(features.dense, images.to(self.device), states, self.mean_embeddings(phrases))
+        return self.head(
+            features.dense, images.to(self.device, non_blocking=True), states, self.mean_embeddings(phrases)
+        )
 
     def mean_embeddings(self, texts: list[list[int]]) -> Tensor:
         """[texts, width], from each one's tokens."""
@@ -183,5 +191,9 @@ class GroundedNetwork(nn.Module):
                 regions[index] = Region.mask(mask) if mask.any() else region
         if any(region.snap for region in row.regions):
             geometry = region_geometry(regions, sizes, self.config.sampler)
-        sampled = self.sampler(features.dense, at_least_one(row.region_images).to(self.device), geometry)
+        sampled = self.sampler(features.dense, at_least_one(row.region_images), geometry)
         return sampled + self.prompt_path(pooled.to(self.dtype))
+
+
+def _widened(vectors: Tensor, width: int) -> Tensor:
+    return vectors if vectors.shape[1] == width else F.pad(vectors, (0, width - vectors.shape[1]))

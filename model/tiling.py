@@ -3,7 +3,7 @@
 The finest tiles have the tower's own side, so they show native pixels. Each coarser level is three times as wide.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
@@ -43,6 +43,21 @@ def tile_windows(size: Size, side: int) -> list[Window]:
     return [
         (int(x), int(y), min(int(x) + side, size[0]), min(int(y) + side, size[1])) for y, x in product(*starts[::-1])
     ]
+
+
+def search_tiles(
+    locate: Callable[[Window], list[list[Detection]]], size: Size, sides: list[int]
+) -> list[list[tuple[Window, Detection]]]:
+    """For each phrase, what `locate` finds in the whole image and in the tiles of `sides`, best first."""
+    whole = 0, 0, *size
+    if not sides:
+        return [[(whole, one) for one in some] for some in locate(whole)]
+    found = [[(whole, len(sides), one) for one in some] for some in locate(whole)]
+    for level, side in enumerate(sides):
+        for window in tile_windows(size, side):
+            for some, more in zip(found, locate(window), strict=True):
+                some += [(window, level, one) for one in more]
+    return [merge_tiles(some, size, sides) for some in found]
 
 
 def merge_tiles(

@@ -6,16 +6,25 @@ from typing import Any
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deixis.model.errors import DeixisError
 from deixis.model.files import atomic_folder
 from deixis.model.hub import pin, quiet_transformers
+from deixis.model.shapes import SHAPES, byte_tokenizer, llava_parts, qwen_parts, square_processor
 from deixis.model.template import multimodal_template
 
-SCHEME = "tiny:"
+SCHEMES = ("tiny:", "random:")
 _LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION = {**_LAYERS, "image_size": 64, "patch_size": 8}
+# More rows than tokens, as in LLaVA. Wide weights keep random answers from being one repeated token.
+_TEXT: dict[str, Any] = {
+    **_LAYERS,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 272,
+}
+_TEXT |= {"initializer_range": 0.1, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
 _CHAT = (
     "<s>{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}<end_of_utterance>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -23,51 +32,27 @@ _CHAT = (
 
 
 def resolve_source(source: str, folder: Path) -> str:
-    """Pin `source`. One such as `tiny:llava` is first written into `folder`."""
-    if not source.startswith(SCHEME):
+    """Pin `source`. One such as `tiny:llava` or `random:llava-7b` is first written into `folder`."""
+    if not source.startswith(SCHEMES):
         return pin(source)
-    name = source.removeprefix(SCHEME)
-    if name not in _BUILDERS:
-        raise DeixisError(f"{source}: the tiny models are {', '.join(_BUILDERS)}")
+    scheme, _, name = source.partition(":")
+    builders = _BUILDERS if scheme == "tiny" else SHAPES
+    if name not in builders:
+        raise DeixisError(f"{source}: the {scheme} models are {', '.join(builders)}")
     if not (folder / name).exists():
         with atomic_folder(folder / name) as draft, torch.random.fork_rng([]), quiet_transformers():
             torch.default_generator.manual_seed(0)
-            for piece in _BUILDERS[name]():
+            for piece in builders[name]():
                 piece.save_pretrained(draft)
     return pin(str(folder / name))
 
 
-def _tokenizer(*controls: str) -> Any:
-    bytes_only = Tokenizer(
-        models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    bytes_only.pre_tokenizer, bytes_only.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=bytes_only, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
-    )
-    tokenizer.add_tokens(list(controls), special_tokens=True)
-    return tokenizer
-
-
-def _text_config() -> Any:
-    # More rows than tokens, as in LLaVA. Wide weights keep random answers from being one repeated token.
-    sizes = {**_LAYERS, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 272}
-    return hf.LlamaConfig(**sizes, initializer_range=0.1, bos_token_id=256, eos_token_id=257, pad_token_id=258)
-
-
-def _square_processor() -> Any:
-    return hf.CLIPImageProcessor(size={"shortest_edge": 64}, crop_size=64)
-
-
 def _idefics3() -> tuple[Any, ...]:
-    tokenizer = _tokenizer("<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>")
+    tokenizer = byte_tokenizer("<end_of_utterance>", "<fake_token_around_image>", "<global-img>", "<image>")
     images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
     config = hf.Idefics3Config(
         vision_config=_VISION,
-        text_config=_text_config(),
+        text_config=hf.LlamaConfig(**_TEXT),
         scale_factor=2,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=tokenizer.pad_token_id,
@@ -77,27 +62,22 @@ def _idefics3() -> tuple[Any, ...]:
 
 
 def _llava() -> tuple[Any, ...]:
-    tokenizer = _tokenizer("<image>")
-    config = hf.LlavaConfig(
-        vision_config=hf.CLIPVisionConfig(**_VISION),
-        text_config=_text_config(),
-        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
-    )
-    processor = hf.LlavaProcessor(
-        _square_processor(),
-        tokenizer,
-        patch_size=8,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template=multimodal_template(None),
-    )
+    config, processor = llava_parts(hf.CLIPVisionConfig(**_VISION), hf.LlamaConfig(**_TEXT))
     return hf.LlavaForConditionalGeneration(config), processor
 
 
+def _qwen(family: str, **vision: Any) -> tuple[Any, ...]:
+    vision |= {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    text = _TEXT | {"num_hidden_layers": 3, "head_dim": 16, "rope_parameters": rope}
+    config, processor = qwen_parts(family, vision | {"patch_size": 4, "initializer_range": 0.1}, text)
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), processor
+
+
 def _llama() -> tuple[Any, ...]:
-    tokenizer = _tokenizer("<end_of_utterance>")
+    tokenizer = byte_tokenizer("<end_of_utterance>")
     tokenizer.chat_template = _CHAT
-    return hf.LlamaForCausalLM(_text_config()), tokenizer
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)), tokenizer
 
 
 def _sam(kind: Any, config: Any, vision: dict[str, Any]) -> tuple[Any, ...]:
@@ -139,10 +119,12 @@ _SAM2_VISION = {
 _BUILDERS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "idefics3": _idefics3,
     "llava": _llava,
+    "qwen2.5": lambda: _qwen("Qwen2_5_VL", window_size=16, fullatt_block_indexes=[1]),
+    "qwen3": lambda: _qwen("Qwen3VL", num_position_embeddings=36, deepstack_visual_indexes=[0, 1]),
     "llama": _llama,
-    "siglip": lambda: (hf.SiglipVisionModel(hf.SiglipVisionConfig(**_VISION)), _square_processor()),
-    "dino": lambda: (hf.Dinov2Model(hf.Dinov2Config(**_VISION)), _square_processor()),
+    "siglip": lambda: (hf.SiglipVisionModel(hf.SiglipVisionConfig(**_VISION)), square_processor(64)),
+    "dino": lambda: (hf.Dinov2Model(hf.Dinov2Config(**_VISION)), square_processor(64)),
     "sam": lambda: _sam(hf.SamModel, hf.SamConfig, _SAM_VISION),
     "sam2": lambda: _sam(hf.Sam2Model, hf.Sam2Config, _SAM2_VISION),
-    "bert": lambda: (hf.BertModel(hf.BertConfig(**_LAYERS, vocab_size=272, initializer_range=0.5)), _tokenizer()),
+    "bert": lambda: (hf.BertModel(hf.BertConfig(**_LAYERS, vocab_size=272, initializer_range=0.5)), byte_tokenizer()),
 }

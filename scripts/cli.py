@@ -9,6 +9,7 @@ import typer
 
 from deixis.model.errors import exit_on_mistake
 from deixis.scripts import data_commands, eval_commands, field_commands, image_commands
+from deixis.scripts.bench.command import bench
 from deixis.scripts.options import Json, report
 
 app = typer.Typer(
@@ -62,22 +63,7 @@ def release(
     report({"release": str(out), "bytes": size}, as_json, [f"{out}: {size / 1e6:.1f} MB"])
 
 
-@app.command()
-def bench(
-    name: Literal["train"],
-    backbone: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolVLM-256M-Instruct",
-    questions: Annotated[int, typer.Option(min=1, help="For each image.")] = 7,
-    images: Annotated[int, typer.Option(min=1, help="In each step.")] = 4,
-    steps: Annotated[int, typer.Option(min=1, help="Timed, after one to warm up.")] = 3,
-    as_json: Json = False,
-) -> None:
-    """Time Deixis beside a baseline on the same work."""
-    with redirect_stdout(sys.stderr):
-        from deixis.scripts.bench_train import Workload, bench_train
-
-        result = bench_train(Workload(backbone, questions, images, steps))
-    sides = [f"{side}: {result[side]['samples_per_second']:.2f} samples/s" for side in ("deixis", "baseline")]
-    report({"name": name, **result}, as_json, [*sides, f"ratio: {result['ratio']:.2f} on {result['hardware']}"])
+app.command()(bench)
 
 
 def main() -> None:

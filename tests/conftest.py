@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 FAMILIES = {
     "idefics3": {"backbone": "idefics3"},
     "llava": {"backbone": "llava", "sam": "sam"},
+    "qwen2.5": {"backbone": "qwen2.5", "image_side": 32},
+    "qwen3": {"backbone": "qwen3", "image_side": 32},
     "joined": {"backbone": "llama", "tower": "siglip"},
 }
 

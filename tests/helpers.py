@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -19,6 +20,7 @@ from deixis.model.tensors import TensorReader
 from deixis.train.ranks import free_port
 
 ROOT = Path(__file__).parents[1]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SAMPLER = SamplerSettings(width=16, points=64, centres=(16, 4), neighbours=4)
 
 

@@ -7,9 +7,11 @@ from PIL import Image, ImageOps
 
 from deixis.model import DeixisError, GroundedModel
 from deixis.model.config import ModelConfig
-from deixis.model.conversation import Turn
+from deixis.model.conversation import Target, Turn, locate_turn
 from deixis.model.encoded_image import EncodedImage
 from deixis.model.frames import cut_to_image, fit_square
+from deixis.model.markup import read_boxes
+from deixis.model.nets.families import tower_side
 from deixis.model.network import GroundedNetwork
 
 QUESTION = "What is on the table?"
@@ -45,6 +47,40 @@ def test_untrained_llava_has_transformers_logits_for_the_padded_image(tiny):
     network, image = build_network(tiny, "llava"), picture(64, 32)
     mean = tuple(round(255 * value) for value in network.backbone.processor.image_processor.image_mean)
     assert_equals_transformers(network, image, ImageOps.pad(image, (64, 64), color=mean))
+
+
+@pytest.mark.parametrize("family", ["qwen2.5", "qwen3"])
+def test_untrained_qwen_has_transformers_logits_and_answer(tiny, family):
+    network, image = build_network(tiny, family, image_side=48), picture()
+    square = image.resize((48, 48), Image.Resampling.BICUBIC)
+    stock, processor, inputs = assert_equals_transformers(network, image, square, do_resize=False)
+    banned = [*network.codec.control_ids, *range(network.tokens.first, 272)]
+    answer = stock.generate(**inputs, max_new_tokens=12, do_sample=False, suppress_tokens=banned)
+    network.freeze()
+    reply = GroundedModel(network).chat(image, QUESTION, max_new_tokens=12, min_new_tokens=12)
+    assert reply.text == processor.decode(answer[0, -12:]).strip()
+
+
+@pytest.mark.parametrize("family", ["qwen2.5", "qwen3"])
+def test_qwen_gives_text_without_an_image_plain_positions(tiny, family):
+    network = build_network(tiny, family, image_side=16)
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(tiny(family))
+    row, _, states = read_row(network, [(None, [[Turn([QUESTION], ["A cup."])]])])
+    base = network.tokens.first
+    torch.testing.assert_close(network.logits(states)[:, :base], stock(row.ids[None]).logits[0, :, :base])
+
+
+@pytest.mark.parametrize(("family", "written"), [("qwen2.5", "[8, 16, 24, 31]"), ("qwen3", "[250, 500, 750, 999]")])
+def test_qwen_writes_and_reads_boxes_in_its_own_convention(tiny, family, written):
+    codec, box = build_network(tiny, family, image_side=32, style="text").codec, (100, 100, 300, 200)
+    assert written in codec.decode(codec.encode([locate_turn("cup", [Target(box)])], (400, 200), finished=True).ids)
+    assert read_boxes(written, (400, 200), codec.bins)[0][0] == pytest.approx(box, abs=400 / codec.bins)
+
+
+@pytest.mark.parametrize(("family", "side", "cause"), [("qwen3", 30, "multiple of 8"), ("llava", 32, "for Qwen-VL")])
+def test_an_image_side_that_the_backbone_cannot_take_is_refused(tiny, family, side, cause):
+    with pytest.raises(DeixisError, match=cause):
+        tower_side(tiny(family), side)
 
 
 def test_joined_backbone_has_its_language_models_logits(tiny):

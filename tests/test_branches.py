@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import as_if_trained, picture, read_row
+from helpers import as_if_trained, needs_cuda, picture, read_row
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,7 +34,6 @@ ITEMS = [
         [[describe_turn(Region.point(20, 60), "a dog")], [describe_turn(Region.point(20, 60), "a dot")]],
     ),
 ]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 layouts = st.lists(
     st.tuples(st.integers(0, 6), st.lists(st.integers(1, 5), min_size=1, max_size=4)), min_size=1, max_size=3
 )
@@ -81,9 +80,8 @@ def test_batched_greedy_answers_equal_separate_ones_without_a_cache(any_network)
 
     for conversation, answer in zip(conversations, answers, strict=True):
         alone, features, _ = read_row(network, [(image, [conversation])], finished=False)
-        embeddings = torch.cat(
-            [network.embed(alone, features, True), network.embed_ids(torch.tensor(answer.ids).long())]
-        )
+        asked, said = network.embed(alone, features, True), network.embed_ids(torch.tensor(answer.ids).long())
+        embeddings = torch.cat([asked, F.pad(said, (0, asked.shape[1] - said.shape[1]))])
         layout = Layout.of([(0, [len(embeddings)])], pictured=[0])
         states = network.states(embeddings, layout, plan_attention(layout, "sdpa", torch.float32, network.device))
         assert network.logits(states)[len(alone.ids) - 1 : -1, :256].argmax(1).tolist() == answer.ids

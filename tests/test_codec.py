@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import transformers
 from helpers import build_network
@@ -19,12 +21,14 @@ CHAT = [
 ]
 
 
-@pytest.fixture(scope="module", params=["idefics3", "llava", "HuggingFaceTB/SmolVLM-256M-Instruct"])
+@pytest.fixture(scope="module", params=["idefics3", "llava", "qwen3", "HuggingFaceTB/SmolVLM-256M-Instruct"])
 def codec(request, tiny):
     processor = transformers.AutoProcessor.from_pretrained(
         request.param if "/" in request.param else tiny(request.param)
     )
-    return Codec(processor, "<image>", 16, "seg", 2000)
+    return Codec(
+        SimpleNamespace(processor=processor, image_text=processor.image_token, image_tokens=16, bins=1000), "seg", 2000
+    )
 
 
 def test_supervised_tokens_are_exactly_the_answers(codec):
@@ -32,8 +36,8 @@ def test_supervised_tokens_are_exactly_the_answers(codec):
     answers = codec.tokenizer.decode(
         [one for one, is_answer in zip(tokens.ids, tokens.is_answer, strict=True) if is_answer]
     )
-    stop = codec.template.stop
-    assert answers == f" A<g_s> tall man<g_e><seg> and<g_s> dogs<g_e><seg>.{stop} Yes.{stop}"
+    stop, space = codec.template.stop, " " * codec.template.before_answer.endswith(" ")
+    assert answers == f"{space}A<g_s> tall man<g_e><seg> and<g_s> dogs<g_e><seg>.{stop}{space}Yes.{stop}"
     assert "Who is region [100, 250, 500, 750]<region>?" in codec.tokenizer.decode(tokens.ids)
 
 

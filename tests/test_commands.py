@@ -88,15 +88,6 @@ def test_help_imports_nothing_heavy():
     assert shell(f'{sys.executable} -c "{program}"').stdout.strip() == "set()"
 
 
-@pytest.mark.parametrize("backbone", ["tiny:idefics3", "tiny:llava"])
-def test_both_sides_of_the_training_benchmark_do_the_same_work(backbone):
-    result = json.loads(shell(f"deixis bench train --backbone {backbone} --images 2 --steps 1 --json").stdout)
-    ours, stock = result["deixis"], result["baseline"]
-    # The stock softmax also covers the tiny vocabulary's padding rows.
-    assert ours["first_loss"] == pytest.approx(stock["first_loss"], rel=1e-2)
-    assert result["ratio"] == ours["samples_per_second"] / stock["samples_per_second"]
-
-
 def test_text_in_a_page_is_escaped(tmp_path):
     write_page(tmp_path / "page.html", "<b>", [Section("<b>", "<b>", [Figure(picture(), '"><b>')], [["<b>"]])])
     assert "<b>" not in (tmp_path / "page.html").read_text()

@@ -34,7 +34,9 @@ def test_generation_reads_the_states_that_training_reads(any_network, monkeypatc
     row, features, states = read_row(network, [(image, [[Turn(["What?" + GROUNDING_REQUEST], answer)]])])
     network.propose(features, row.seg_images, states[row.seg_slots], row.phrases)
 
-    make_model_say(monkeypatch, network.codec, "<g_s> A cat<g_e><seg>,<g_s> cups<g_e><seg> and<g_s> a café<g_e><seg>")
+    space = " " * network.codec.template.before_answer.endswith(" ")
+    said = f"<g_s>{space}A cat<g_e><seg>,<g_s> cups<g_e><seg> and<g_s> a café<g_e><seg>"
+    make_model_say(monkeypatch, network.codec, said)
     reply = GroundedModel(network).chat(image, "What?", grounded=True)
     torch.testing.assert_close(calls[0], calls[1], atol=1e-4, rtol=1e-4)
     assert reply.text == "A cat, cups and a café"

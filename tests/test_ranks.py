@@ -11,7 +11,8 @@ STAGES = "train/stage2_ground.py train/stage3_chat.py train/stage4_refer.py --re
 UNEVEN = (
     "ground.batch=3 chat.batch=3 refer.batch=3 ground.samples=15 chat.samples=27 refer.samples=15 engine.row_tokens=1"
 )
-FULL = "chat.train.llm=1e-4 chat.train.tower=1e-4 model.head.threshold=0.02"
+# The sampler is wide enough for ZeRO-3 to shard it.
+FULL = "chat.train.llm=1e-4 chat.train.tower=1e-4 model.head.threshold=0.02 model.sampler.width=320"
 COMMAND = f"{STAGES} {UNEVEN} {FULL}"
 
 

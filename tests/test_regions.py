@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SAMPLER, as_if_trained, picture, read_row
+from helpers import SAMPLER, as_if_trained, needs_cuda, picture, read_row
 
 from deixis.model import DeixisError, Region
 from deixis.model.config import SamplerSettings
@@ -42,6 +42,20 @@ def test_fast_sampler_equals_the_reference(settings):
     torch.testing.assert_close(
         *(torch.autograd.grad(one, inputs, weights) for one in (fast, plain)), atol=1e-3, rtol=1e-3
     )
+
+
+@needs_cuda
+@pytest.mark.parametrize("width", [20, 128])
+def test_the_triton_sampler_equals_the_reference(width):
+    torch.manual_seed(0)
+    settings = SamplerSettings(width=width)
+    sampler, dense = RegionSampler(24, 8, settings).cuda(), torch.randn(2, 8, 8, 24).cuda().requires_grad_()
+    for block in sampler.blocks:
+        block.norm.weight.data.normal_()  # a negative scale turns the maximum into a minimum
+    fast, plain = (sample(sampler, dense, UPPER_RIGHT, settings, reference=reference) for reference in (False, True))
+    inputs, weights = [dense, *sampler.parameters()], torch.randn_like(fast)
+    for ours, theirs in zip(*([one, *torch.autograd.grad(one, inputs, weights)] for one in (fast, plain)), strict=True):
+        assert (ours - theirs).norm() < 5e-3 * theirs.norm()
 
 
 def test_geometry_equals_a_plain_search():

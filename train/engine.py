@@ -2,11 +2,12 @@
 
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
@@ -21,9 +22,11 @@ from deixis.model.devices import choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.network import GroundedNetwork
 from deixis.train import ranks
-from deixis.train.objective import COUNTS, DIVISORS, Objective, count_targets
+from deixis.train.memory import blocks_to_recompute, free_gpu_bytes
+from deixis.train.objective import COUNTS, DIVISORS, Objective, count_work
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import EngineSettings
+from deixis.train.speed import Speedometer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -40,16 +43,17 @@ class Engine:
         network.trained |= plan.rates.keys()
         by_part = {part: network.parameters_of(part) for part in plan.rates}
         self.parameters = {name: one.requires_grad_() for some in by_part.values() for name, one in some.items()}
+        self._trained_values = sum(parameter.numel() for parameter in self.parameters.values())
         self.loader = self._loader(corpus, cache if settings.cache_gb else None)
-        if settings.checkpoint_activations:
-            # ZeRO-3 frees frozen weights under the other kind of checkpointing before it recomputes.
-            network.decoder.recompute(network.decoder.depth, settings.zero == 3)
+        self.speedometer = Speedometer(network, ranks.count())
+        can_compile = device.type == "cuda" and settings.zero < 3 and torch.cuda.get_device_capability() >= (8, 0)
+        network.decoder.compiles = can_compile if settings.compile == "auto" else settings.compile
+        self._recomputed = 0
 
         groups = [{"params": list(some.values()), "lr": plan.rates[part]} for part, some in by_part.items()]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=plan.recipe.weight_decay, fused=True)
-        objective = Objective(
-            network, plan, FeatureCache(cache, settings.cache_gb * 1e9, ranks.count()), settings.attention
-        )
+        self.cache = FeatureCache(cache, settings.cache_gb * 1e9, ranks.count())
+        objective = Objective(network, plan, self.cache, settings.attention)
         self._engine, *_ = deepspeed.initialize(
             model=objective, optimizer=self._optimizer, config=self._deepspeed_config(dtype)
         )
@@ -66,11 +70,18 @@ class Engine:
         self._engine.module.training = training
         self.network.language.train(training)
 
-    def steps(self, start: int) -> Iterator[list[Batch]]:
-        workers = self.settings.workers
-        return self.loader.steps(
-            start, (4 if self.network.device.type == "cuda" else 0) if workers is None else workers
-        )
+    def train(self, first: int, last: int, rate_factor: Callable[[int], float]) -> Iterator[dict[str, float]]:
+        """Take the steps from `first` up to `last`, and give each one's losses, counts and speed."""
+        schedule, workers = self.plan.schedule, self.settings.workers
+        workers = (4 if self.network.device.type == "cuda" else 0) if workers is None else workers
+        self.speedometer.start()
+        for step, batches in zip(range(first, last), self.loader.steps(first, workers), strict=False):
+            self.speedometer.loaded()
+            values = self.step(batches, factor := rate_factor(step))
+            samples = min((step + 1) * schedule.batch, schedule.samples)
+            speed = self.speedometer.finish(samples - step * schedule.batch, values)
+            yield values | speed | {"samples": samples, "rate_factor": factor, "recomputed_blocks": self._recomputed}
+            self.speedometer.start()
 
     def step(self, batches: list[Batch], rate_factor: float) -> dict[str, float]:
         """One update from this rank's `batches`."""
@@ -84,11 +95,15 @@ class Engine:
         """Each loss as a mean over all ranks' batches, and their counts. With gradients on, it accumulates them."""
         weights = self.plan.recipe.loss
         counts = torch.zeros(ranks.count(), len(COUNTS) + 2, dtype=torch.long)
-        for batch in batches:
-            counts[ranks.rank()] += torch.tensor([*count_targets(batch.row), len(batch.row.ids), 1])
+        mine = np.reshape([count_work(batch) for batch in batches], (-1, len(COUNTS))).sum(0).tolist()
+        counts[ranks.rank()] = torch.tensor([*mine, len(batches), self._blocks_to_recompute(batches)])
         counts = ranks.total(counts.to(self.network.device)).cpu()
-        totals = dict(zip((*COUNTS, "tokens"), counts.sum(0).tolist(), strict=False))
-        passes = max(1, int(counts[:, -1].max()))
+        totals = dict(zip(COUNTS, counts.sum(0).tolist(), strict=False))
+        passes = max(1, int(counts[:, -2].max()))
+        # Ranks agree, and never go back, since ZeRO-3 gathers weights in an order that it has learned.
+        self._recomputed = max(self._recomputed, int(counts[:, -1].max()))
+        # ZeRO-3 frees frozen weights under the other kind of checkpointing before it recomputes.
+        self.network.decoder.recompute(self._recomputed, reentrant=self.settings.zero == 3)
 
         sums: dict[str, Tensor] = {}
         for batch in batches + [self.loader.empty_batch() for _ in range(passes - len(batches))]:
@@ -105,8 +120,8 @@ class Engine:
 
         losses = dict(zip(sums, ranks.total(torch.stack(list(sums.values()))).tolist(), strict=True))
         if not math.isfinite(losses["loss"]):
-            mine = [] if sums["loss"].isfinite() else [origin for batch in batches for origin in batch.origins]
-            suspects = "; ".join(dict.fromkeys(origin for some in ranks.gather(mine) for origin in some))
+            origins = [] if sums["loss"].isfinite() else [origin for batch in batches for origin in batch.origins]
+            suspects = "; ".join(dict.fromkeys(origin for some in ranks.gather(origins) for origin in some))
             raise DeixisError(f"the loss is not finite, so the weights were left as they were. Its samples: {suspects}")
         return losses | totals
 
@@ -136,6 +151,15 @@ class Engine:
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _blocks_to_recompute(self, batches: list[Batch]) -> int:
+        network, wanted = self.network, self.settings.checkpoint_activations
+        if wanted != "auto" or network.device.type != "cuda" or not torch.is_grad_enabled():
+            return network.decoder.depth * (wanted is True)
+        gradients = self._trained_values * network.dtype.itemsize
+        free = free_gpu_bytes(network.device) - gradients / (1 if self.settings.zero == 1 else ranks.count())
+        rows = (batch.row for batch in batches)
+        return max((blocks_to_recompute(network, len(row.ids), len(row.labels), free) for row in rows), default=0)
 
     def _scatter(self, parameter: Tensor, value: Tensor, moment: str | None) -> None:
         if self.settings.zero == 3:
@@ -179,7 +203,7 @@ class Engine:
     def _deepspeed_config(self, dtype: torch.dtype) -> dict[str, Any]:
         settings, on_gpu = self.settings, self.network.device.type == "cuda"
         # Buckets are allocated whole, and their default of 500 million values dwarfs adapters and heads.
-        bucket = min(200_000_000, sum(parameter.numel() for parameter in self.parameters.values()))
+        bucket = min(200_000_000, self._trained_values)
         sharding: dict[str, Any] = {"stage": settings.zero, "reduce_bucket_size": bucket}
         sharding["overlap_comm"] = on_gpu and settings.zero > 1
         offloads = {"offload_optimizer": settings.offload_optimizer, "offload_param": settings.offload_parameters}

@@ -14,6 +14,15 @@ from deixis.model.drawing import save_picture
 from deixis.model.files import write_text
 from deixis.model.progress import progress_bar
 
+_SHOWN = {
+    "loss": "loss {:.3f}",
+    "samples_per_second": "{:.1f} samples/s",
+    "tokens_per_second": "{:.0f} tokens/s",
+    "data_wait": "{:.0%} waiting",
+    "peak_memory_gb": "{:.1f} GB",
+    "utilisation": "{:.0%} of peak",
+}
+
 
 class StageLog:
     """For rank 0 alone."""
@@ -31,9 +40,8 @@ class StageLog:
 
     def step(self, step: int, values: Mapping[str, float]) -> None:
         self._record(step, "train", values)
-        self._bar.set_postfix_str(
-            f"loss {values['loss']:.3f}, {values['samples_per_second']:.1f} samples/s", refresh=False
-        )
+        shown = (form.format(values[name]) for name, form in _SHOWN.items() if name in values)
+        self._bar.set_postfix_str(", ".join(shown), refresh=False)
         self._bar.update()
 
     def validation(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image.Image]) -> None:

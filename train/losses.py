@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torchvision.ops import box_convert, generalized_box_iou, generalized_box_iou_loss, sigmoid_focal_loss
+from torchvision.ops import box_convert, generalized_box_iou_loss, sigmoid_focal_loss
 
 from deixis.model.nets.head import Proposals
 from deixis.train.recipe import LossWeights
@@ -14,7 +15,7 @@ from deixis.train.recipe import LossWeights
 
 @dataclass(frozen=True)
 class Matching:
-    """One entry for each matched cell, those of an object together and its cheapest first."""
+    """One entry for each matched cell, those of an object together and its cheapest first. On the CPU."""
 
     phrases: Tensor
     cells: Tensor
@@ -27,25 +28,26 @@ def match(proposals: Proposals, boxes: list[Tensor], weights: LossWeights) -> Ma
 
     An object takes several cells: that learns much faster than one, and inference removes the duplicates.
     """
+    counts = [len(some) for some in boxes]
+    wanted = torch.cat([proposals.boxes[:0, 0], *boxes])[:, None]
+    owners = torch.from_numpy(np.repeat(np.arange(len(boxes)), counts)).to(wanted.device)
+    logits, predicted = proposals.logits, proposals.boxes[owners]
+    focal = sigmoid_focal_loss(logits, torch.ones_like(logits)) - sigmoid_focal_loss(logits, torch.zeros_like(logits))
+    # [objects, cells] for all phrases at once, so that a GPU is waited for only once.
+    costs = weights.focal * focal[owners] + weights.l1 * (_centred(wanted) - _centred(predicted)).abs().sum(-1)
+    costs += weights.giou * generalized_box_iou_loss(wanted.expand_as(predicted), predicted)
+
     entries: list[tuple[int, int, int]] = []
     first = 0
-    for phrase, wanted in enumerate(boxes):
-        if not len(wanted):
-            continue
-        logits, predicted = proposals.logits[phrase], proposals.boxes[phrase]
-        focal = sigmoid_focal_loss(logits, torch.ones_like(logits)) - sigmoid_focal_loss(
-            logits, torch.zeros_like(logits)
-        )
-        cost = weights.focal * focal + weights.l1 * torch.cdist(_centred(wanted), _centred(predicted), p=1)
-        cost -= weights.giou * generalized_box_iou(wanted, predicted)
-        copies = max(1, min(weights.cells_per_object, len(logits) // len(wanted)))
-        repeated = cost.nan_to_num(0, 0, 0).repeat_interleave(copies, 0).cpu().numpy()
+    for phrase, cost in enumerate(costs.nan_to_num(0, 0, 0).cpu().split(counts)):
+        copies = max(1, min(weights.cells_per_object, cost.shape[1] // max(1, len(cost))))
+        repeated = cost.numpy().repeat(copies, 0)
         pairs = sorted(
             zip(*linear_sum_assignment(repeated), strict=True), key=lambda pair: (pair[0] // copies, repeated[pair])
         )
         entries += [(phrase, int(cell), first + int(row) // copies) for row, cell in pairs]
-        first += len(wanted)
-    return Matching(*torch.tensor(entries, dtype=torch.long, device=proposals.logits.device).view(-1, 3).T)
+        first += len(cost)
+    return Matching(*torch.tensor(entries, dtype=torch.long).view(-1, 3).T.contiguous())
 
 
 def box_losses(

@@ -1,5 +1,6 @@
 """The module that DeepSpeed wraps: one batch in, summed losses out."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from deixis.data.feature_cache import EncoderInput, FeatureCache
 from deixis.data.loader import Batch
 from deixis.model.attention import plan_attention
 from deixis.model.config import Attention
+from deixis.model.devices import compiled
 from deixis.model.nets.head import Proposals
 from deixis.model.network import Features, GroundedNetwork
 from deixis.model.row import Row, at_least_one
@@ -16,7 +18,7 @@ from deixis.train.losses import Matching, box_losses, mask_losses, match
 from deixis.train.plan import StagePlan
 
 # Each loss is divided by one of a step's counts.
-COUNTS = ("labels", "objects", "masks", "captions")
+COUNTS = ("labels", "objects", "masks", "captions", "tokens", "encoded_images")
 DIVISORS = {
     "language": "labels",
     "caption": "captions",
@@ -26,12 +28,20 @@ DIVISORS = {
     "bce": "masks",
     "dice": "masks",
 }
+_NO_LABEL = -1
 
 
-def count_targets(row: Row) -> list[int]:
+def count_work(batch: Batch) -> list[int]:
     """In the order of `COUNTS`."""
+    row = batch.row
     targets = [target for mention in row.mentions for target in mention.targets or ()]
-    return [len(row.labels), len(targets), sum(target.mask is not None for target in targets), len(row.captions)]
+    masks = sum(target.mask is not None for target in targets)
+    encoded = sum(one.pixels is not None for one in batch.inputs["tower"].values())
+    return [len(row.labels), len(targets), masks, len(row.captions), len(row.ids), encoded]
+
+
+def _language_loss(network: GroundedNetwork, states: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(network.logits(states).float(), labels, reduction="sum", ignore_index=_NO_LABEL)
 
 
 class Objective(nn.Module):
@@ -54,13 +64,16 @@ class Objective(nn.Module):
         wanted = [at_least_one(row.label_slots), at_least_one(row.seg_slots)]
         states = network.states(embeddings, row.layout, attend, torch.cat(wanted))
         answer_states, states = states.split([len(slots) for slots in wanted])
-        logits = network.logits(answer_states)[: len(row.labels)]
-        losses = {"language": F.cross_entropy(logits.float(), row.labels.to(network.device), reduction="sum")}
+        labels = (row.labels if len(row.labels) else torch.tensor([_NO_LABEL])).to(network.device, non_blocking=True)
+        # Compiled, it never holds the logits in fp32.
+        loss = compiled(_language_loss) if network.decoder.compiles and torch.is_grad_enabled() else _language_loss
+        losses = {"language": loss(network, answer_states, labels)}
         if "sampler" in self.plan.rates:
             # A region's token is drawn towards its caption's words, which the language model can already read.
             with torch.no_grad():
                 words = network.mean_embeddings([*row.captions.values(), [network.codec.stop]])[:-1]
-            losses["caption"] = (1 - F.cosine_similarity(embeddings[list(row.captions)].float(), words.float())).sum()
+            regions = embeddings[list(row.captions), : words.shape[1]]
+            losses["caption"] = (1 - F.cosine_similarity(regions.float(), words.float())).sum()
         if self.plan.uses_head:
             losses |= self._grounding_losses(row, features, states)
         return losses
@@ -91,13 +104,13 @@ class Objective(nn.Module):
         network, weights = self.network, self.plan.recipe.loss
         phrases = row.phrases or [[network.codec.stop]]
         proposals = network.propose(features, at_least_one(row.seg_images), states, phrases)
-        boxes = [
-            (
-                torch.tensor([target.box for target in mention.targets or ()]).view(-1, 4)
-                / torch.tensor(row.sizes[image] * 2)
-            ).to(network.device)
-            for mention, image in zip(row.mentions, row.seg_images, strict=True)
+        targets = [
+            np.divide(target.box, row.sizes[image] * 2)
+            for mention, image in zip(row.mentions, row.seg_images.tolist(), strict=True)
+            for target in mention.targets or ()
         ]
+        joined = torch.from_numpy(np.reshape(targets, (-1, 4))).float().to(network.device, non_blocking=True)
+        boxes = list(joined.split([len(mention.targets or ()) for mention in row.mentions]))
         matching = match(proposals, boxes, weights)
         losses = box_losses(proposals, boxes, matching, weights)
         return losses | self._mask_losses(row, features, proposals, boxes, matching) if self.plan.uses_masks else losses
@@ -107,24 +120,21 @@ class Objective(nn.Module):
     ) -> dict[str, Tensor]:
         sam, device = self.network.sam, self.network.device
         targets = [target for mention in row.mentions for target in mention.targets or ()]
-        wanted = [box for some in boxes for box in some]
-        best_cells = {
-            one: (phrase, cell) for phrase, cell, one in reversed(torch.stack([*vars(matching).values()], 1).tolist())
-        }
-        phrases, prompts, masks = [], [], []
-        for one, (phrase, cell) in sorted(best_cells.items()):
-            if (mask := targets[one].mask) is not None:
-                predicted = proposals.boxes[phrase, cell].detach().clamp(0, 1)
-                # A box that misses its object would teach the decoder to ignore its prompt.
-                prompts.append(predicted if box_iou(predicted[None], wanted[one][None]) >= 0.5 else wanted[one])
-                phrases.append(phrase)
-                masks.append(torch.from_numpy(mask).to(device))
+        matched = set(matching.objects.tolist())  # all, unless a phrase has more objects than there are cells
+        outlined = [index for index, target in enumerate(targets) if target.mask is not None and index in matched]
+        best = torch.searchsorted(matching.objects, torch.tensor(outlined, dtype=torch.long))
+        phrases = matching.phrases[best]
+        predicted = proposals.boxes[phrases, matching.cells[best]].detach().clamp(0, 1)
+        wanted = torch.cat([predicted[:0], *boxes])[outlined]
+        # A box that misses its object would teach the decoder to ignore its prompt.
+        prompts = torch.where(box_iou(predicted, wanted).diagonal()[:, None] >= 0.5, predicted, wanted)
 
         images = row.seg_images[phrases].tolist()
         encoded = [features.sam[image] for image in images] or [torch.zeros(sam.encoder.values, device=device)]
-        corners = torch.stack(prompts or [torch.zeros(4, device=device)]).view(-1, 2, 2)
-        extra = None if proposals.prompts is None else proposals.prompts[phrases or [0]]
-        logits, _ = sam.decode(torch.stack(encoded), [row.sizes[image] for image in images] or [(1, 1)], corners, extra)
-        logits = logits[: len(masks), 0]
+        extra = None if proposals.prompts is None else proposals.prompts[at_least_one(phrases)]
+        sizes = [row.sizes[image] for image in images] or [(1, 1)]
+        logits, _ = sam.decode(torch.stack(encoded), sizes, at_least_one(prompts).view(-1, 2, 2), extra)
+        logits = logits[: len(outlined), 0]
+        masks = (torch.from_numpy(targets[index].mask).to(device, non_blocking=True) for index in outlined)
         reduced = [F.adaptive_avg_pool2d(mask[None].float(), logits.shape[-1]) for mask in masks]
         return mask_losses(logits, torch.cat([logits.detach()[:0], *reduced]))

@@ -12,9 +12,9 @@ from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import hash_files, read_json
 from deixis.model.hub import pin
-from deixis.model.nets.backbone import tower_side
+from deixis.model.nets.families import tower_side
 from deixis.model.tensors import TensorReader
-from deixis.model.tiny import SCHEME, resolve_source
+from deixis.model.tiny import SCHEMES, resolve_source
 from deixis.train import ranks
 from deixis.train.field_job import build_and_save_field
 from deixis.train.plan import StagePlan
@@ -89,7 +89,7 @@ class Pipeline:
 
     def _tower_side(self) -> int:
         model = self._manifest().model
-        return tower_side(resolve_source(model.tower or model.backbone, self.run.base))
+        return tower_side(resolve_source(model.tower or model.backbone, self.run.base), model.image_side)
 
     def _scene(self) -> Path | None:
         scene = self.recipe.field.scene
@@ -144,7 +144,7 @@ class Pipeline:
 
     def _pins(self) -> dict[str, str]:
         sources = {} if self.source else self.recipe.model.sources()
-        return {key: pin(source) for key, source in sources.items() if not source.startswith(SCHEME)}
+        return {key: pin(source) for key, source in sources.items() if not source.startswith(SCHEMES)}
 
     def _source_hash(self) -> str | None:
         return hash_files(TensorReader(self.source, WEIGHTS).paths) if self.source else None

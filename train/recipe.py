@@ -71,7 +71,8 @@ class EngineSettings(Settings):
     precision: Precision = "auto"
     attention: Attention = "auto"
     row_tokens: PositiveInt = 4096  # one forward pass; a step accumulates as many as it needs
-    checkpoint_activations: bool = False
+    checkpoint_activations: bool | Literal["auto"] = "auto"  # on a GPU, as many blocks as its memory asks for
+    compile: bool | Literal["auto"] = "auto"  # on a GPU, unless zero is 3
     offload_optimizer: bool = False
     offload_parameters: bool = False
     workers: NonNegativeInt | None = None  # data loader processes; 4 with a GPU and none without
@@ -83,6 +84,8 @@ class EngineSettings(Settings):
     def _can_offload(self) -> Self:
         if self.offload_parameters and self.zero != 3:
             raise ValueError("offload_parameters needs zero=3")
+        if self.compile is True and self.zero == 3:
+            raise ValueError("compile needs zero=1 or 2")
         return self
 
 

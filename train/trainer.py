@@ -46,27 +46,22 @@ class StageTrainer:
             self.progress = Progress()
             self.engine.restore_weights(self.earlier)
         ranks.on_first(lambda: saving.prune(self.folder, self.progress))
+        if needed := self.engine.loader.cache_bytes():
+            ranks.say(
+                f"{self.folder.name}: frozen encoders' features take up to {needed / 1e9:.2f} GB; "
+                f"the cache may hold {self.engine.cache.budget / 1e9:.2f} GB (engine.cache_gb)"
+            )
 
     def train(self, max_steps: int | None) -> int:
         """Train to the stage's end, or for `max_steps` and save. Gives the number of steps taken."""
         schedule, first = self.plan.schedule, self.progress.steps_done
         last = min(schedule.steps, first + (max_steps or schedule.steps))
         log = StageLog(self.folder, first, schedule.steps) if ranks.is_first() else None
-        saved = began = time.monotonic()
-        for step, batches in zip(range(first, last), self.engine.steps(first), strict=False):
-            loaded = time.monotonic()
-            factor = self.plan.rate_factor(step)
-            values = self.engine.step(batches, factor)
-            seconds = time.monotonic() - began
-            done = step + 1
+        saved = time.monotonic()
+        for done, values in enumerate(self.engine.train(first, last, self.plan.rate_factor), start=first + 1):
             self.progress = self.progress.model_copy(update={"steps_done": done})
             if log:
-                samples = min(done * schedule.batch, schedule.samples)
-                speed = {
-                    "samples_per_second": (samples - step * schedule.batch) / seconds,
-                    "data_wait": (loaded - began) / seconds,
-                }
-                log.step(done, values | speed | {"samples": samples, "rate_factor": factor})
+                log.step(done, values)
 
             validation = (
                 self._validate(log) if self.plan.validates_after(done) and len(self.corpus.validation) else None
@@ -77,7 +72,6 @@ class StageTrainer:
             elif done == last or ranks.total(torch.tensor(int(is_due), device=ranks.device())):
                 saving.save_checkpoint(self.engine, self.folder, self.progress)
                 saved = time.monotonic()
-            began = time.monotonic()
         if log:
             log.close()
         self.engine.close()

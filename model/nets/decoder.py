@@ -1,6 +1,7 @@
 """Running a language model over one row: by transformers' own forward pass, or faster for the Llama family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,11 +33,10 @@ class Decoder:
 
     def recompute(self, blocks: int, reentrant: bool) -> None:
         """Keep no activations of the first `blocks`, which then run again in the backward pass."""
-        if blocks and not self.language.is_gradient_checkpointing:
-            self.language.gradient_checkpointing_enable({"use_reentrant": reentrant})
         layers = (module for module in self.language.modules() if isinstance(module, GradientCheckpointingLayer))
         for index, layer in enumerate(layers):
             layer.gradient_checkpointing = index < blocks
+            layer._gradient_checkpointing_func = partial(_recomputing, reentrant=reentrant)
 
     def freeze(self) -> None:
         """Give up training and moving for speed."""
@@ -58,22 +58,20 @@ class LlamaDecoder(Decoder):
         cos, sin = (table[0, :, None] for table in self.language.rotary_emb(hidden, positions))
         sin = torch.cat([-sin.chunk(2, -1)[0], sin.chunk(2, -1)[1]], -1)
         training = torch.is_grad_enabled()
-        halves: Any = _Block.before_attention, _Block.after_attention
-        before, after = map(compiled, halves) if self.compiles and training else halves
+        prepare: Any = compiled if self.compiles and training else lambda half: half
+        before, after = prepare(_Block.before_attention), prepare(_Block.after_attention)
 
-        def run(index: int, hidden: Tensor) -> Tensor:
+        def run(hidden: Tensor, index: int) -> Tensor:
             block = self._blocks[index]
             attended = attend(index, *before(block, hidden, cos, sin), block.scale)[0].transpose(0, 1).flatten(1)
             if slots is not None and index == self.depth - 1:  # nothing reads the other tokens any more
-                hidden, attended = hidden[slots], attended[slots]
+                return block.after_attention(hidden[slots], attended[slots])
             return after(block, hidden, attended)
 
-        hidden = hidden.contiguous()
-        if training and self._recomputed and self._reentrant:
-            hidden.requires_grad_()  # or the blocks' own weights would get no gradients
+        hidden = hidden.clone()  # a view would be compiled for apart
         for index in range(self.depth):
             recomputes = training and index < self._recomputed
-            hidden = checkpoint(run, index, hidden, use_reentrant=self._reentrant) if recomputes else run(index, hidden)
+            hidden = _recomputing(run, hidden, index, reentrant=self._reentrant) if recomputes else run(hidden, index)
             hidden = hidden + later[index] if index < len(later) else hidden
         return self.language.norm(hidden)
 
@@ -119,6 +117,12 @@ class _Block:
 
     def _project(self, owner: nn.Module, names: Sequence[str], inputs: Tensor) -> Sequence[Tensor]:
         return self.joined[names[0]].each(inputs) if self.joined else [getattr(owner, name)(inputs) for name in names]
+
+
+def _recomputing(block: Callable[..., Tensor], hidden: Tensor, *more: Any, reentrant: bool) -> Tensor:
+    if reentrant and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()  # or the block's own weights would get no gradients
+    return checkpoint(block, hidden, *more, use_reentrant=reentrant)
 
 
 def _swap_halves(heads: Tensor) -> Tensor:

@@ -109,12 +109,10 @@ class Sam(nn.Module):
         self, features: Tensor, size: Size, corners: Tensor, extra: Tensor | None = None, several: bool = False
     ) -> tuple[Tensor, Tensor]:
         """`decode` for any number of prompts on one image, whose `features` are [values]."""
-        # On a CPU, more than one prompt at a time overflows the processor's cache and is slower.
-        chunk = 32 if features.is_cuda else 1
-        results = []
+        chunk, results = prompts_at_once(features.device), []
         for start in range(0, len(corners), chunk):
             some = corners[start : start + chunk].to(features.device)
-            token = None if extra is None else extra.expand(len(some), -1)
+            token = None if extra is None else extra[start : start + chunk]
             results.append(self.decode(features.expand(len(some), -1), [size] * len(some), some, token, several))
         logits, quality = zip(*results, strict=True)
         return torch.cat(logits), torch.cat(quality)
@@ -132,6 +130,11 @@ class Sam(nn.Module):
         maps = cut_to_image(self.encoder.unflatten(features[None])[-1].float(), [size], prepare.side, prepare.fit)[0]
         weights = F.adaptive_avg_pool2d(logits.sigmoid()[None], maps.shape[-1])
         return (maps * weights).sum((1, 2)) / weights.sum().clamp_min(1e-6)
+
+
+def prompts_at_once(device: torch.device) -> int:
+    # On a CPU, more than one overflows the processor's cache and is slower.
+    return 32 if device.type == "cuda" else 1
 
 
 def to_mask(logits: Tensor, size: Size) -> np.ndarray:

@@ -19,10 +19,11 @@ class SquareInput:
     fit: Fit
     mean: list[float]
     std: list[float]
+    resample: int = Image.Resampling.BILINEAR
 
     def __call__(self, image: Image.Image) -> Tensor:
         """[3, side, side]."""
-        square = fit_square(image, self.side, self.fit, self.mean, Image.Resampling.BILINEAR)
+        square = fit_square(image, self.side, self.fit, self.mean, self.resample)
         return normalize(to_tensor(square), self.mean, self.std)
 
 
@@ -36,6 +37,7 @@ class SecondEncoder(nn.Module):
         side = grid * self.model.config.patch_size
         self.prepare = SquareInput(side, "stretch", list(statistics.image_mean), list(statistics.image_std))
         self.grid, self.width = grid, self.model.config.hidden_size
+        self.values = grid**2 * self.width
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.model(like_weights(pixels, self)).last_hidden_state[:, -(self.grid**2) :]
