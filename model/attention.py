@@ -1,6 +1,6 @@
 """Attention over a branch layout, for any transformers decoder: three back ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
@@ -19,6 +19,7 @@ from deixis.model.errors import DeixisError
 
 IMPLEMENTATION = "deixis_branches"
 _FLEX_BLOCK = 128
+_CPU_PIECE, _GPU_PIECE = 128, 2048  # tokens of branches in one call of SDPA
 # cuDNN's kernel would be planned anew for each length of row.
 _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -85,15 +86,24 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float
 def _sdpa(layout: Layout, dtype: torch.dtype, device: torch.device) -> Attend:
     if device.type == "cpu":
         dtype = torch.float32  # the CPU kernel's backward pass is up to twice as slow in bf16
-    # One call for each group keeps the cost linear in the number of images of a row.
-    lengths, layout = layout.group_lengths(), layout.to(device)
-    groups = [layout[end - length : end] for length, end in zip(lengths, accumulate(lengths), strict=True)]
-    biases = [attention_bias(group.mask(group), dtype) for group in groups]
+    # A call for each image, and for each run of its branches, keeps the cost linear in the length of a row.
+    pieces, layout = layout.pieces(_CPU_PIECE if device.type == "cpu" else _GPU_PIECE), layout.to(device)
+    lengths = [own.stop - own.start for _, own in pieces]
+    biases = [
+        attention_bias(torch.cat([layout[own].mask(layout[keys]) for keys in (prefix, own)], 1), dtype)
+        for prefix, own in pieces
+    ]
+
+    def with_prefixes(whole: Tensor) -> Iterator[Tensor]:
+        for (prefix, _), own in zip(pieces, whole.to(dtype).split(lengths, 2), strict=True):
+            if prefix.start == prefix.stop:
+                yield (first := own)
+            else:
+                yield torch.cat([first[:, :, : prefix.stop - prefix.start], own], 2)
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        queries, keys, values = (tensor.to(dtype).split(lengths, 2) for tensor in (query, key, value))
-        pieces = zip(queries, keys, values, biases, strict=True)
-        return torch.cat([_masked_attention(*piece, scale) for piece in pieces], 2).to(query.dtype)
+        inputs = zip(query.to(dtype).split(lengths, 2), with_prefixes(key), with_prefixes(value), biases, strict=True)
+        return torch.cat([_masked_attention(*piece, scale) for piece in inputs], 2).to(query.dtype)
 
     return attend
 

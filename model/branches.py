@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -53,6 +54,23 @@ class Layout:
 
     def group_lengths(self) -> list[int]:
         return torch.unique_consecutive(self.group, return_counts=True)[1].tolist()
+
+    def pieces(self, tokens: int) -> list[tuple[slice, slice]]:
+        """The row cut between branches, after `tokens` of them or more. Each piece comes after the prefix that it
+        sees besides itself. That is empty for a group's first piece, which holds the prefix."""
+        pieces: list[tuple[slice, slice]] = []
+        at, held, current = 0, 0, None
+        for (group, branch), run in groupby(zip(self.group.tolist(), self.branch.tolist(), strict=True)):
+            length = len(list(run))
+            if group != current:
+                current, prefix, held = group, slice(at, at + length * (branch == PREFIX)), 0
+                pieces.append((slice(0, 0), slice(at, at)))
+            elif held >= tokens:
+                pieces.append((prefix, slice(at, at)))
+                held = 0
+            at, held = at + length, held + length * (branch != PREFIX)
+            pieces[-1] = pieces[-1][0], slice(pieces[-1][1].start, at)
+        return pieces
 
     def is_plain(self) -> bool:
         """Whether each group is one ordinary causal sequence."""

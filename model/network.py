@@ -15,6 +15,7 @@ from deixis.model.devices import cast_weights, like_weights
 from deixis.model.frames import cut_to_image
 from deixis.model.image import Size
 from deixis.model.nets.decoder import choose_decoder
+from deixis.model.nets.encoder_attention import use_plain_attention
 from deixis.model.nets.families import load_backbone
 from deixis.model.nets.frozen import FrozenLinear, freeze_linears
 from deixis.model.nets.head import GroundingHead, Proposals
@@ -48,6 +49,7 @@ class GroundedNetwork(nn.Module):
         self.backbone = backbone = load_backbone(config.backbone, config.tower, dtype, config.image_side)
         self.tower, self.projector, self.language = backbone.tower, backbone.projector, backbone.language
         self.output = backbone.model.get_output_embeddings()
+        use_plain_attention(self.tower)  # not for DINOv2, whose large logits it would round too much
         self.decoder = choose_decoder(self.language)
         grid, text = self.tower.grid, self.language.config
         self.second = SecondEncoder(config.second_encoder, grid, dtype) if config.second_encoder else None

@@ -121,6 +121,12 @@ def test_dense_features_change_where_the_image_does(any_network, size):
         assert abs(row - 2) <= 1 and abs(column - 6) <= 1
 
 
+def test_the_towers_plain_attention_in_bf16_stays_near_fp32(any_network):
+    exact = EncodedImage(any_network, picture()).tower
+    any_network.place(torch.device("cpu"), torch.float32, torch.bfloat16)
+    assert 0 < (EncodedImage(any_network, picture()).tower - exact).norm() < 0.03 * exact.norm()
+
+
 def test_a_plain_language_model_is_refused_with_the_remedy(tiny):
     with pytest.raises(DeixisError, match=r"also set model\.tower"):
         build_network(tiny, "llama")

@@ -132,6 +132,17 @@ BRANCHED, PLAIN = [(70, [30, 9, 41]), (0, [12]), (100, [3, 60])], [(20, [150]), 
 
 def test_sdpa_equals_plain_attention():
     assert_backend_equals_plain_attention("sdpa", BRANCHED)
+    assert_backend_equals_plain_attention("sdpa", [(0, [90] * 4), (70, [50] * 9), (3, [200, 1])])
+
+
+@given(layouts, st.integers(1, 8))
+def test_the_pieces_of_a_row_hold_all_that_its_tokens_see(groups, tokens):
+    layout = Layout.of(groups)
+    offered = torch.zeros(len(layout), len(layout), dtype=torch.int)
+    for prefix, own in layout.pieces(tokens):
+        offered[own, prefix] += 1
+        offered[own, own] += 1
+    assert (offered[layout.mask(layout)] == 1).all()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -11,7 +11,7 @@ from deixis.model.nets.sampler import farthest_points
 
 _AREA = 0.002, 0.7  # shares of the image: below is a speck, and above is the whole scene
 _DUPLICATE_IOU = 0.75
-_SURE_QUALITY, _SURE_LOGIT = 0.8, 2.0  # of a mask, and of a place in it, for no further click to go there
+_SURE_QUALITY, _SURE_LOGIT = 0.7, 1.0  # of a mask, and of a place in it, for no further click to go there
 
 
 @torch.no_grad()

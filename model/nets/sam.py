@@ -16,6 +16,7 @@ from deixis.model.devices import cast_weights, like_weights
 from deixis.model.errors import DeixisError
 from deixis.model.frames import cut_to_image, windows
 from deixis.model.image import Size
+from deixis.model.nets.encoder_attention import use_plain_attention
 from deixis.model.nets.sam_checkpoint import load_sam_checkpoint
 from deixis.model.nets.second_encoder import SquareInput
 from deixis.model.region import Region
@@ -40,6 +41,7 @@ class SamEncoder(nn.Module):
             self.narrow = nn.ModuleList([model.mask_decoder.conv_s0, model.mask_decoder.conv_s1])
             del model.mask_decoder.conv_s0, model.mask_decoder.conv_s1
             self.no_memory = model.no_memory_embedding
+            use_plain_attention(self.model)
         self.values = sum(math.prod(shape) for shape in self.shapes)
 
     def forward(self, pixels: Tensor) -> Tensor:
