@@ -38,6 +38,7 @@ class Answer:
     text: str = ""
     instances: list[Found] = field(default_factory=list)  # that it claims, best first
     candidates: list[Found] = field(default_factory=list)  # under its threshold, best first; only rankings use them
+    last_resort: list[Found] = field(default_factory=list)  # its best guess, asked for when it gave neither
     fault: Literal["missing", "unparsable"] | None = None
 
     @property
@@ -57,6 +58,7 @@ class _Row(BaseModel):
     text: str = Field(default="", validation_alias=AliasChoices("text", "caption", "answer"))
     instances: list[_Found] | None = None
     candidates: list[_Found] = []
+    last_resort: list[_Found] = []
 
 
 def read_answer(row: Row | None, expected: Expected, size: Size | None, threshold: float | None = None) -> Answer:
@@ -71,7 +73,7 @@ def read_answer(row: Row | None, expected: Expected, size: Size | None, threshol
             return Answer(text, fault=None if text else "unparsable")
         assert size
         claimed = _written(text, size) if given.instances is None else [_read(one, size) for one in given.instances]
-        others = [_read(one, size) for one in given.candidates]
+        others, guess = ([_read(one, size) for one in some] for some in (given.candidates, given.last_resort))
     except DeixisError:
         return Answer(fault="unparsable")
     if (given.instances is None and not claimed) or (expected == "masks" and not all(one.mask for one in claimed)):
@@ -79,7 +81,7 @@ def read_answer(row: Row | None, expected: Expected, size: Size | None, threshol
     if threshold is not None:
         every = claimed + others
         claimed, others = ([one for one in every if (one.score >= threshold) == side] for side in (True, False))
-    return Answer(text, _best_first(claimed), _best_first(others))
+    return Answer(text, _best_first(claimed), _best_first(others), guess)
 
 
 def write_instances(instances: Sequence[Instance], **more: str) -> list[Row]:

@@ -18,7 +18,7 @@ from deixis.model.results import Instance, Reply
 if TYPE_CHECKING:
     from deixis.model.grounded import GroundedModel
 
-MAX_INSTANCES = 100  # of one phrase, as COCO scores them
+MAX_INSTANCES = 100  # as COCO scores them
 
 
 class Benchmark(ABC):
@@ -70,6 +70,6 @@ def ground(
     model: "GroundedModel", image: Image.Image, phrases: Sequence[str], threshold: float | None, limit: int
 ) -> list[list[Instance]]:
     """Each phrase's instances, best first. A phrase that comes twice is asked once."""
-    groundings = model.ground(image, list(dict.fromkeys(phrases)), threshold, limit=limit)
+    groundings = model.ground(image, list(dict.fromkeys(phrases)), threshold, limit=limit) if phrases else []
     found = {grounding.phrase: grounding.instances for grounding in groundings}
     return [found[phrase] for phrase in phrases]

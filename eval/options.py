@@ -25,7 +25,6 @@ class Options:
     """What changes a benchmark's questions or marks. Each takes a few, and the command's help explains them."""
 
     threshold: float | None = None
-    min_score: float = 0.05
     absent: int | None = None
     phrases: Path | None = None
     task: tuple[str, ...] = ()
@@ -55,7 +54,7 @@ class Options:
 
     def for_asking(self) -> dict[str, Any]:
         """Those that change a model's answer to a given question."""
-        asking = ("threshold", "min_score", "by_grounding", "instruction", "max_new_tokens")
+        asking = ("threshold", "absent", "by_grounding", "instruction", "max_new_tokens")
         return {name: getattr(self, name) for name in asking}
 
 

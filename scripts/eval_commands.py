@@ -33,7 +33,6 @@ def evaluate(
     threshold: Annotated[
         float | None, Option(min=0, max=1, help="The score from which an instance counts. [default: the model's]")
     ] = None,
-    min_score: Annotated[float, Option(min=0, max=1, help="categories: the lowest score for AP.")] = Options.min_score,
     absent: Annotated[int | None, Option(min=0, help="categories: absent classes an image; drops AP.")] = None,
     phrases: Annotated[Path | None, Option(help="categories: YAML of the classes to ask, and their phrases.")] = None,
     task: Annotated[list[str] | None, Option(help="regions: choice, naming or captions. Repeatable.")] = None,
@@ -52,7 +51,6 @@ def evaluate(
 ) -> None:
     options = Options(
         threshold=threshold,
-        min_score=min_score,
         absent=absent,
         phrases=phrases,
         task=tuple(task or ()),

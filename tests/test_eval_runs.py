@@ -223,3 +223,12 @@ def test_a_run_inside_a_folder_of_labels_is_not_part_of_it(tmp_path):
     (tmp_path / "Masks").mkdir()
     picture().save(tmp_path / "Masks/a.png")
     assert tmp_path / "Masks/a.png" in Labels(tmp_path).files()
+
+
+def test_categories_draws_masks_only_for_what_it_scores(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("deixis.eval.benchmarks.categories.MAX_INSTANCES", 3)
+    run("categories", "--threshold", 1, "--limit", 1, "--out", "ap")
+    run("categories", "--threshold", 1, "--limit", 1, "--absent", 1, "--out", "no-ap")
+    ap, no_ap = rows_of(tmp_path / "ap"), rows_of(tmp_path / "no-ap")
+    assert [sum(len(row["candidates"]) for row in rows) for rows in (ap, no_ap)] == [3, 0]
+    assert sum(bool(row.get("last_resort")) for row in no_ap) == len(no_ap) - 1

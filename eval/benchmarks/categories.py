@@ -1,9 +1,11 @@
 """Each class name of a detection set as a phrase."""
 
+import heapq
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from PIL import Image
 from pydantic import RootModel
 
@@ -30,11 +32,11 @@ if TYPE_CHECKING:
 class Categories(Benchmark):
     protocol = (
         "Each image is asked for every class that it has and every class known to be absent. gIoU and false alarms "
-        "count instances over the threshold; the top box and AP also count those down to the minimum score, at most "
-        "100 a phrase. Crowds are ignored, as are unmatched instances of classes that LVIS labels only in part."
+        "count instances over the threshold; AP ranks the image's 100 best as well, and the top box counts whatever "
+        "its score. Crowds are ignored, as are unmatched instances of classes that LVIS labels only in part."
     )
     expects = "boxes"
-    takes = ("threshold", "min_score", "absent", "phrases")
+    takes = ("threshold", "absent", "phrases")
     ranked_by = ("giou", "top_box_iou")
     metrics = {  # noqa: RUF012
         "giou": Metric("mean IoU of the union of a present class's instances with that of its masks"),
@@ -67,17 +69,24 @@ class Categories(Benchmark):
         return cases
 
     def ask(self, model: "GroundedModel", image: Image.Image, cases: Sequence[Case]) -> list[Row]:
-        config, threshold = model.network.config, self.options.threshold
+        config, phrases, threshold = model.network.config, [case.text for case in cases], self.options.threshold
         if threshold is None:
             threshold = config.head.threshold if config.style == "seg" else 0
-        lowest = min(threshold, self.options.min_score)
-        return [
+        for_ap = self.options.absent is None and threshold > 0
+        lowest = min(threshold, _last_ranked_score(model, image, phrases)) if for_ap else threshold
+        found = ground(model, image, phrases, lowest, MAX_INSTANCES)
+        rows = [
             {
                 "instances": write_instances([one for one in some if one.score >= threshold]),
                 "candidates": write_instances([one for one in some if one.score < threshold]),
             }
-            for some in ground(model, image, [case.text for case in cases], lowest, MAX_INSTANCES)
+            for some in found
         ]
+        # Only present classes are asked again, so this box stays apart from those that AP ranks.
+        again = [index for index, case in enumerate(cases) if case.objects and not found[index]]
+        for index, some in zip(again, ground(model, image, [phrases[index] for index in again], 0, 1), strict=True):
+            rows[index]["last_resort"] = write_instances(some)
+        return rows
 
     def mark(self, cases: Sequence[Case], answers: Sequence[Answer], graders: Graders) -> list[Marks]:
         marks = [_mark(case, answer) for case, answer in zip(cases, answers, strict=True)]
@@ -105,6 +114,13 @@ class Categories(Benchmark):
         return {names[name.lower()]: phrase for name, phrase in given.items()}
 
 
+@torch.no_grad()
+def _last_ranked_score(model: "GroundedModel", image: Image.Image, phrases: list[str]) -> float:
+    """That of the image's hundredth best instance. It is found without SAM, which would draw thousands of masks."""
+    scores = [one.score for some in model._locate(model.encode(image), phrases, 0) for one in some]
+    return min(heapq.nlargest(MAX_INSTANCES, scores), default=0)
+
+
 def _area(labels: LabelledImages, image: str, place: int) -> float:
     """In pixels, for AP's ranges of sizes. COCO's own figure is taken where there is one."""
     record, given = labels.records[image], labels.annotations.get((image, place), {}).get("area")
@@ -120,7 +136,8 @@ def _mark(case: Case, answer: Answer) -> Marks:
     singles = [one for one in case.objects if not one["crowd"]]
     if not singles or case.notes["partial"]:
         return {}
-    iou = best_iou(answer.ranked[0].box if answer.ranked else None, [one["box"] for one in singles])
+    ranked = answer.ranked or answer.last_resort
+    iou = best_iou(ranked[0].box if ranked else None, [one["box"] for one in singles])
     marks = {"top_box_accuracy": iou >= HIT_IOU}
     if all(one["mask"] for one in singles):
         marks["giou"] = mark_masks(case, answer)["giou"]
