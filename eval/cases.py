@@ -68,10 +68,10 @@ def require_unique(cases: Sequence[Case]) -> None:
         raise DeixisError(f"{twice.record['origin']}: two questions have the id {twice.key}")
 
 
-def question_ids(cases: Sequence[Case]) -> list[str]:
+def question_ids(cases: Sequence[Case]) -> dict[Case, str]:
     """The published ids, or `split/id` where those are not unique."""
     unique = len({case.id for case in cases}) == len(cases)
-    return [case.id if unique else case.key for case in cases]
+    return {case: case.id if unique else case.key for case in cases}
 
 
 def in_splits(cases: list[Case], wanted: Sequence[str]) -> list[Case]:

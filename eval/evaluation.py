@@ -1,6 +1,5 @@
 """One evaluation from start to end: read the questions, get their answers, mark them and store the result."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -9,23 +8,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deixis.data.identity import image_hash
-from deixis.data.records import size_of
 from deixis.eval import results
-from deixis.eval.answers import Answer, Row, read_answer
-from deixis.eval.cases import Case, by_image, by_split, first_images, hash_cases, hash_json, in_splits, require_unique
+from deixis.eval.answers import Row, read_answer
+from deixis.eval.cases import (
+    Case,
+    by_image,
+    first_images,
+    hash_cases,
+    hash_json,
+    in_splits,
+    question_ids,
+    require_unique,
+)
 from deixis.eval.catalog import benchmark_class
 from deixis.eval.graders import Graders
 from deixis.eval.layouts import find_photographs
+from deixis.eval.marking import Graded, mark_rows
 from deixis.eval.options import Contestant, Options, TrainedImages
 from deixis.eval.predictions import read_predictions, write_answers
 from deixis.eval.running import collect, joined_ranks
-from deixis.eval.statistics import Estimate, Marks, Totals, estimate
 from deixis.model.errors import DeixisError, blame
 
 if TYPE_CHECKING:
     from deixis.eval.subjects import Subject
-
-Graded = tuple[float, Case, Answer]  # with the mark that it is ranked by
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,11 @@ class Evaluation:
             if not cases:
                 raise DeixisError(f"it has no questions for {self.name}")
             self._all = in_splits(cases, self.splits)
-        self.cases = first_images(self._all, self.limit)
+        self.cases, self._ids = first_images(self._all, self.limit), question_ids(cases)
+
+    def question_ids(self) -> dict[Case, str]:
+        """For files of questions and answers. They are the same whichever splits and images are chosen."""
+        return {case: self._ids[case] for case in self.cases}
 
     def score_predictions(self, paths: Sequence[Path]) -> Outcome:
         rows, unmatched = read_predictions(paths, self._all)
@@ -87,7 +96,8 @@ class Evaluation:
             }
             device = choose_device()
             how = {
-                "device": f"{device.type}, {choose_dtype('auto', device)}",
+                "device": device.type,
+                "dtype": str(choose_dtype("auto", device)).removeprefix("torch."),
                 "one_at_a_time": contestant.one_at_a_time,
             }
             identity = {"benchmark": self.name, "version": version("deixis"), **hashes, **how}
@@ -99,7 +109,7 @@ class Evaluation:
                 base_rows = collect(base, self.cases, folder / "base-journal", state).rows
             if not state.is_main_process:
                 return None
-            write_answers(folder / results.ANSWERS, self.cases, collected.rows)
+            write_answers(folder / results.ANSWERS, self.question_ids(), collected.rows)
             facts = {"model": subject.name, **overlap, "hashes": hashes, **how}
             facts |= {"seconds": collected.seconds, "resumed_images": collected.resumed}
             return self._finish(folder, collected.rows, base_rows, facts)
@@ -113,7 +123,7 @@ class Evaluation:
         seen = {group[0].photograph: group[0].image for group in groups if group[0].record in subject.trained_on}
         if seen and (policy == "refuse" or (policy == "skip" and len(seen) == len(groups))):
             raise DeixisError(
-                f"{subject.name} trained on {len(seen):,} of these {len(groups):,} images, among them "
+                f"the checkpoint trained on {len(seen):,} of these {len(groups):,} images, among them "
                 f"{min(seen.values())}; --trained-images skip leaves them out, and allow scores them and says so"
             )
         if policy == "skip":
@@ -132,35 +142,23 @@ class Evaluation:
         return self.out or results.DEFAULT_ROOT / f"{self.name}-{hash_json(identity)[:8]}"
 
     def _finish(self, folder: Path, rows: dict[str, Row], base: dict[str, Row], facts: dict[str, Any]) -> Outcome:
-        benchmark, answers, marks = self.benchmark, {}, dict[Case, Marks]()
-        for case in self.cases:
-            size = None if benchmark.expects == "text" else size_of(case.record)
-            answers[case] = read_answer(rows.get(case.key), benchmark.expects, size, self.options.threshold)
-            if base:
+        if base:
+            for case in self.cases:
                 case.notes["base"] = read_answer(base[case.key], "text", None).text
-        graders, splits = Graders(self.options, folder), by_split(self.cases)
-        for cases in splits.values():
-            marks.update(zip(cases, benchmark.mark(cases, [answers[case] for case in cases], graders), strict=True))
-
-        estimates, parts = dict[str, dict[str, Estimate]](), {}
-        for split, cases in {**(splits if len(splits) > 1 else {}), "": self.cases}.items():
-            totals = Totals([marks[case] for case in cases], [case.photograph for case in cases])
-            estimates[split], faults = estimate(benchmark.metrics, totals), Counter(answers[c].fault for c in cases)
-            parts[split] = results.figures(estimates[split]) | {"samples": len(cases), "images": len(by_image(cases))}
-            parts[split] |= {"missing": faults["missing"], "unparsable": faults["unparsable"]}
+            facts["hashes"] |= {"base_answers": hash_json([case.notes["base"] for case in self.cases])}
+        graders = Graders(self.options, folder)
+        marked = mark_rows(self.benchmark, self.cases, rows, graders)
         selection = {"split": list(self.splits), "limit": self.limit, "embedder": graders.embedder}
         result = {
             "format_version": results.FORMAT_VERSION,
             "benchmark": self.name,
-            **parts.pop(""),
-            "splits": parts,
-            "protocol": benchmark.protocol,
-            "meanings": {name: benchmark.metrics[name].meaning for name in estimates[""]},
+            **marked.figures,
+            "protocol": self.benchmark.protocol,
+            "meanings": {name: self.benchmark.metrics[name].meaning for name in marked.figures["counts"]},
             "data": str(self.data),
             "options": self.options.recorded() | {name: value for name, value in selection.items() if value},
             **facts,
             "folder": str(folder),
         }
-        results.write_result(folder, result, estimates)
-        ranks = ((next((marks[c][key] for key in benchmark.ranked_by if key in marks[c]), None), c) for c in marks)
-        return Outcome(result, folder, [(float(rank), case, answers[case]) for rank, case in ranks if rank is not None])
+        results.write_result(folder, result, marked.estimates)
+        return Outcome(result, folder, marked.graded)

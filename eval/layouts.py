@@ -95,7 +95,10 @@ def find_photographs(records: Iterable[Record], data: Path, images: Path | None,
     """Make each record's image a path on this machine. Without `images`, they are looked for in and above `data`."""
     here = data.absolute() if data.is_dir() else data.absolute().parent
     around = [place / inner for place in (here, *here.resolve().parents[:_DEPTH]) for inner in ("", "coco")]
-    finders = [ImageFinder(data, images), *(ImageFinder(data, one) for one in around if not images and one.is_dir())]
+    finders = [ImageFinder(data, images)]
+    for place in [] if images else around:
+        with suppress(PermissionError):  # a folder above the user's own may be closed to them
+            finders += [ImageFinder(data, place)] if place.is_dir() else []
     for record in records:
         try:
             with blame(record["origin"]):

@@ -1,35 +1,34 @@
 """Files that other programs exchange with a benchmark: its questions out, and their answers in."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from deixis.data.masks import encode_mask
 from deixis.data.records import clean
 from deixis.eval.answers import Row
-from deixis.eval.cases import Case, by_split, question_ids
+from deixis.eval.cases import Case, by_split
 from deixis.eval.layouts import json_rows
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import write_text
 from deixis.model.region import Region
 
 
-def write_questions(path: Path, cases: Sequence[Case]) -> None:
+def write_questions(path: Path, ids: Mapping[Case, str]) -> None:
     """LLaVA's VQA lines, with `regions` where a question has them."""
     if path.exists():
         raise DeixisError(f"{path} already exists; choose another name or remove it")
     rows = []
-    for name, case in zip(question_ids(cases), cases, strict=True):
+    for case, name in ids.items():
         row: Row = {"question_id": name, "image": case.image, "text": case.text, "category": case.split}
         rows.append(row | ({"regions": [_region(one) for one in case.regions()]} if case.pointers else {}))
     _write_lines(path, rows)
 
 
-def write_answers(path: Path, cases: Sequence[Case], rows: dict[str, Row]) -> None:
+def write_answers(path: Path, ids: Mapping[Case, str], rows: dict[str, Row]) -> None:
     """A file that `read_predictions` takes."""
-    named = zip(question_ids(cases), cases, strict=True)
-    _write_lines(path, ({"question_id": name, "prompt": case.text, **rows[case.key]} for name, case in named))
+    _write_lines(path, ({"question_id": name, "prompt": case.text, **rows[case.key]} for case, name in ids.items()))
 
 
 def read_predictions(paths: Sequence[Path], cases: Sequence[Case]) -> tuple[dict[str, Row], int]:

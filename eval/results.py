@@ -15,6 +15,7 @@ from deixis.model.files import read_versioned_json, require_free, write_json
 FORMAT_VERSION = 1
 DEFAULT_ROOT = Path("out/eval")
 MARKER, RESULT, RESAMPLED, ANSWERS = "evaluation.json", "result.json", "resampled.json", "answers.jsonl"
+WHOLE = ""  # in place of a split's name
 Result = dict[str, Any]
 
 
@@ -48,7 +49,7 @@ def figures(estimates: Mapping[str, Estimate]) -> Result:
 
 
 def write_result(folder: Path, result: Result, estimates: Mapping[str, Mapping[str, Estimate]]) -> None:
-    """`estimates` are by split, with the whole under the empty name."""
+    """`estimates` are by split, `WHOLE` among them."""
     resampled = {
         split: {name: [None if np.isnan(v) else v for v in one.resampled.tolist()] for name, one in some.items()}
         for split, some in estimates.items()
@@ -82,7 +83,7 @@ def compare(first: Path, second: Path) -> Result:
     before, after = (read_versioned_json(_folder(one) / RESAMPLED, FORMAT_VERSION)["splits"] for one in (first, second))
 
     def differences(split: str) -> Result:
-        was, now = (one["splits"][split] if split else one for one in (old, new))
+        was, now = (one if split == WHOLE else one["splits"][split] for one in (old, new))
         estimates = {
             name: Estimate(
                 now[name] - was[name],
@@ -99,7 +100,7 @@ def compare(first: Path, second: Path) -> Result:
     timed = old.get("seconds") and new.get("seconds")
     return {
         "benchmark": old["benchmark"],
-        **differences(""),
+        **differences(WHOLE),
         "splits": {split: differences(split) for split in old["splits"]},
         "models": [old["model"], new["model"]],
         "changed_options": [name for name in options if old["options"].get(name) != new["options"].get(name)],

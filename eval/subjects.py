@@ -18,7 +18,7 @@ from deixis.eval.fingerprint import hash_checkpoint, hash_source
 from deixis.eval.options import Contestant
 from deixis.model import hub
 from deixis.model.checkpoint import TRAINED_IMAGES, find_model, read_manifest
-from deixis.model.devices import choose_device
+from deixis.model.devices import cast_weights, choose_device, choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.grounded import GroundedModel
 from deixis.model.nets.sam import Sam, to_mask
@@ -75,7 +75,11 @@ def _true_boxes(source: str) -> Subject:
     pinned = hub.pin(source)
 
     def load() -> Ask:
-        sam = Sam(pinned, torch.float32).eval().to(choose_device())
+        device = choose_device()
+        dtype = choose_dtype("auto", device)
+        sam = Sam(pinned, dtype).eval().to(device)
+        for part in (sam.encoder, sam.decoder):  # as a model runs them
+            cast_weights(part, dtype)
 
         @torch.no_grad()
         def ask(image: Image.Image, cases: Sequence[Case]) -> list[Row]:

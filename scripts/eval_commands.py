@@ -66,7 +66,9 @@ def evaluate(
         judge_temperature=judge_temperature,
         rules=rules,
     )
-    if predictions and (base or true_boxes or one_at_a_time or by_grounding or export_questions):
+    if predictions and any(
+        (base, true_boxes, one_at_a_time, by_grounding, instruction, max_new_tokens, export_questions)
+    ):
         raise DeixisError("--predictions are answers already, so it takes no option that says who is asked or how")
     with redirect_stdout(sys.stderr):
         from deixis.eval.evaluation import Evaluation
@@ -76,7 +78,7 @@ def evaluate(
 
         evaluation = Evaluation(str(context.info_name), data, options, images, split or (), limit, out)
     if export_questions:
-        write_questions(export_questions, evaluation.cases)
+        write_questions(export_questions, evaluation.question_ids())
         count = len(evaluation.cases)
         return report(
             {"out": str(export_questions), "samples": count}, as_json, [f"{export_questions}: {count:,} questions"]

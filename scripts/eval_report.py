@@ -9,8 +9,9 @@ from deixis.data.images import open_record_image
 from deixis.data.pointing import whole_shape
 from deixis.eval.answers import Answer
 from deixis.eval.cases import Case
-from deixis.eval.evaluation import Evaluation, Graded, Outcome
+from deixis.eval.evaluation import Evaluation, Outcome
 from deixis.eval.layouts import find_photographs
+from deixis.eval.marking import Graded
 from deixis.eval.overlap import union_mask
 from deixis.eval.results import sample_line, table
 from deixis.model.compact_mask import CompactMask
@@ -50,7 +51,7 @@ def _of_different_images(graded: Sequence[Graded]) -> list[Graded]:
 
 
 def _figure(mark: float, case: Case, answer: Answer, outlined: bool) -> Figure:
-    said = f"({answer.fault})" if answer.fault else answer.text or f"{len(answer.instances)} instances"
+    said = f"({answer.fault})" if answer.fault else answer.text or f"{len(answer.instances)} outlined"
     lines = [f"Asked: {case.text}", f"Answer: {said:.600}", *(f"Right: {one:.600}" for one in case.references[:2])]
     lines += [f"Base model: {case.notes['base']:.600}"] if "base" in case.notes else []
     lines.append(f"Mark {mark:.2f}, question {case.key}")

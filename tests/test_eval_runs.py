@@ -1,18 +1,21 @@
 """What all benchmarks share: running a model, resuming, ranks, leaks, files of answers, intervals and reports."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
 import pytest
-from eval_files import write, write_all, write_images
+from eval_files import instances, reference, write, write_all, write_images
 from helpers import picture, shell
 
+from deixis.data.corpus import Corpus, prepare_corpus
 from deixis.data.sources import Labels, read_records
 from deixis.eval.catalog import BENCHMARKS
 from deixis.eval.statistics import Metric, Totals, estimate, interval
 from deixis.model import GroundedModel
 from deixis.train.ranks import free_port
+from deixis.train.recipe import load_recipe
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +58,14 @@ def rows_of(folder):
 def test_a_model_answers_every_question_and_its_answers_score_the_same_as_a_file(run, command, data, tmp_path, name):
     options = ["--tokenizer", "plain"] * (name == "captions") + ["--threshold", 0.99] * (name == "gres")
     chats = name in ("regions", "grounding-bench", "ferret-bench", "llava-bench", "pope", "captions", "retention")
-    options += ["--max-new-tokens", 6] * chats
-    result = run(name, *options, "--out", "run")
+    brief = ["--max-new-tokens", 6] * chats
+    result = run(name, *options, *brief, "--out", "run")
     assert result["missing"] == 0 and result["unparsable"] < result["samples"] == len(rows_of(tmp_path / "run"))
-    assert result["hashes"].keys() == {"checkpoint", "data", "images"} and result["protocol"]
+    assert result["hashes"].keys() >= {"checkpoint", "data", "images"} and result["protocol"]
     page = (tmp_path / result["report"]).read_text()
     assert "Worst cases" in page and "<img" in page and "no photograph" not in page
     if name == "retention":
-        run("pope", *options, "--base", "--out", "base")
+        run("pope", *brief, "--base", "--out", "base")
         options += ["--base-answers", "base/answers.jsonl"]
     again = command("eval", name, "--data", data[name], "--predictions", "run/answers.jsonl", *options)
     assert figures(again) == figures(result) and again["hashes"]["data"] == result["hashes"]["data"]
@@ -232,3 +235,17 @@ def test_categories_draws_masks_only_for_what_it_scores(run, tmp_path, monkeypat
     ap, no_ap = rows_of(tmp_path / "ap"), rows_of(tmp_path / "no-ap")
     assert [sum(len(row["candidates"]) for row in rows) for rows in (ap, no_ap)] == [3, 0]
     assert sum(bool(row.get("last_resort")) for row in no_ap) == len(no_ap) - 1
+
+
+def test_the_refcoco_recipe_keeps_out_the_held_out_images_of_every_set(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_images(tmp_path / "datasets/coco/train2017")
+    write(tmp_path / "datasets/coco/annotations/instances_train2017.json", instances())
+    # Each of the first two images is for training in two sets, and held out in the third.
+    for name, held_out in (("refcoco", {1: "testA"}), ("refcoco+", {}), ("refcocog", {2: "val"})):
+        listed = [reference(10 * n + 1, n, held_out.get(n, "train"), {n: "that one"}) for n in (1, 2, 3)]
+        folder = write(tmp_path / "datasets/refcoco" / name / "instances.json", instances()).parent
+        (folder / "refs(unc).p").write_bytes(pickle.dumps(listed))
+    settings = load_recipe("refcoco").data
+    without_genome = settings.model_copy(update={"train": settings.train[:2]})
+    assert Corpus.open(prepare_corpus(without_genome, tmp_path / "corpus", 336)).images().coco_ids == {3}
