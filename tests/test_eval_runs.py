@@ -6,14 +6,15 @@ import shutil
 
 import numpy as np
 import pytest
-from eval_files import instances, reference, write, write_all, write_images
+from eval_files import BOX, instances, reference, write, write_all, write_images
 from helpers import picture, shell
 
 from deixis.data.corpus import Corpus, prepare_corpus
 from deixis.data.sources import Labels, read_records
 from deixis.eval.catalog import BENCHMARKS
 from deixis.eval.statistics import Metric, Totals, estimate, interval
-from deixis.model import GroundedModel
+from deixis.model import GroundedModel, Grounding, Instance, Reply
+from deixis.model.compact_mask import CompactMask
 from deixis.train.ranks import free_port
 from deixis.train.recipe import load_recipe
 
@@ -40,6 +41,12 @@ def pope(data, command):
         return command("eval", "pope", "--data", data["pope"] / on, *given, *options)
 
     return score
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Where the language model runs in fp32, so that an answer does not depend on its batch."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 
 def figures(result):
@@ -71,7 +78,38 @@ def test_a_model_answers_every_question_and_its_answers_score_the_same_as_a_file
     assert figures(again) == figures(result) and again["hashes"]["data"] == result["hashes"]["data"]
 
 
-def test_one_question_at_a_time_gives_the_same_answers(run, command, tmp_path):
+def test_regions_reach_the_model_and_its_groundings_reach_the_marks(run, tmp_path, monkeypatch):
+    asked = {}
+
+    def chat_many(self, image, questions, regions, grounded, max_new_tokens):
+        asked.update(
+            {
+                text: (grounded, [one.data.ravel() for one in some])
+                for text, some in zip(questions, regions, strict=True)
+            }
+        )
+        men, dog = (
+            [Instance(BOX[n], CompactMask.of(np.ones((60, 100), bool)), 1) for n in some] for some in ((11, 12), (13,))
+        )
+        groundings = [Grounding("Two men", (0, 7), men), Grounding("a dog", (13, 18), dog)]
+        return [Reply("Two men walk a dog.", groundings * grounded)] * len(questions)
+
+    monkeypatch.setattr(GroundedModel, "chat_many", chat_many)
+    run("ferret-bench", "--out", "ferret")
+    grounded, (box,) = asked["What is the object <region> doing?"]
+    assert not grounded and box == pytest.approx(BOX[11], abs=0.1)
+    assert [row["text"] for row in rows_of(tmp_path / "ferret")] == [
+        "Two men [0.000, 0.000, 0.200, 0.667] [0.500, 0.000, 0.900, 0.833] walk a dog [0.200, 0.667, 0.400, 1.000].",
+        "Two men walk a dog.",
+    ]
+    # The answer is perfect for the first image, and is given for all three.
+    result = run("grounding-bench")
+    assert (result["embedding_recall"], result["embedding_precision"]) == (3 / 6, 3 / 9)
+    run("llava-bench")
+    assert [asked[text][0] for text in ("Describe it.", "Is it big?")] == [True, False]
+
+
+def test_one_question_at_a_time_gives_the_same_answers(run, command, tmp_path, on_cpu):
     run("res", "--one-at-a-time", "--out", "slow"), run("res", "--out", "fast")
     for slow, fast in zip(rows_of(tmp_path / "slow"), rows_of(tmp_path / "fast"), strict=True):
         assert slow["instances"][0]["box"] == pytest.approx(fast["instances"][0]["box"], abs=0.01)
@@ -79,7 +117,7 @@ def test_one_question_at_a_time_gives_the_same_answers(run, command, tmp_path):
     assert difference["giou"] == pytest.approx(0, abs=1e-3) and difference["speed_ratio"] > 0
 
 
-def test_a_killed_run_resumes_and_two_ranks_agree_with_one(run, data, tiny_release, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_and_two_ranks_agree_with_one(run, data, tiny_release, tmp_path, monkeypatch, on_cpu):
     whole = run("res", "--out", "whole")
     journal = shutil.copytree(tmp_path / "whole", tmp_path / "killed") / "journal/rank-0.jsonl"
     first, second, _ = journal.read_text().splitlines(keepends=True)

@@ -47,25 +47,13 @@ def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool,
 
 
 def _benchmark(result: Result) -> list[str]:
-    command = ["deixis", "eval", result["benchmark"], "--data", Path(result["data"]).name]
+    command = ["deixis", "eval", result["benchmark"], "--data", Path(result["data"]).name or "."]
     for name, value in result["options"].items():
         for one in value if isinstance(value, list) else [value]:
             command += [flag(name)] if one is True else [flag(name), str(one)]
     header, *rows = (f"| {' | '.join(row)} |" for row in table(result))
     hashes = ", ".join(f"{name} `{value}`" for name, value in result["hashes"].items())
-    lines = ["", f"### {result['benchmark']}", "", "    " + " ".join(shlex.join(command).split())]
-    lines += [
-        "",
-        f"{sample_line(result)} {result['protocol']}",
-        "",
-        header,
-        "|---" * header.count(" |") + "|",
-        *rows,
-        "",
-    ]
-    return [
-        *lines,
-        *(f"- `{name}`: {meaning}" for name, meaning in result["meanings"].items()),
-        "",
-        f"Hashes: {hashes}.",
-    ]
+    meanings = [f"- `{name}`: {meaning}" for name, meaning in result["meanings"].items()]
+    lines = ["", f"### {result['benchmark']}", "", "    " + " ".join(shlex.join(command).split()), ""]
+    lines += [f"{sample_line(result)} {result['protocol']}", "", header, "|---" * header.count(" |") + "|", *rows]
+    return [*lines, "", *meanings, "", f"Hashes: {hashes}."]
