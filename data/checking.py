@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from deixis.data.images import open_record_image
+from deixis.data.images import opens
 from deixis.data.records import Record
 from deixis.data.sources import Source, find_labels, merge_records
 from deixis.model.errors import DeixisError
@@ -28,7 +28,7 @@ def check_labels(path: Path, images: Path | None = None, classes: Path | None = 
             problems.append(str(error))
     records = merge_records(records)
     if images:
-        records = [record for record in progress_bar(records, "images", unit="image") if _opens(record, problems)]
+        records = [record for record in progress_bar(records, "images", unit="image") if opens(record, problems)]
 
     objects = [one for record in records for one in record["objects"]]
     chats = [chat for record in records for chat in record["chats"]]
@@ -48,12 +48,3 @@ def check_labels(path: Path, images: Path | None = None, classes: Path | None = 
         "classes": dict(Counter(one["name"] for one in objects if one["name"]).most_common()),
         "problems": list(dict.fromkeys(problems)),
     }
-
-
-def _opens(record: Record, problems: list[str]) -> bool:
-    try:
-        open_record_image(record)
-    except DeixisError as error:
-        problems.append(f"{record['origin']}: {error}")
-        return False
-    return True

@@ -1,9 +1,9 @@
 """A recipe's data, prepared once as a memory-mapped `datasets` table: mixed, split by image, and free of leaks."""
 
-import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,15 +15,16 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from deixis.data import demo
 from deixis.data.identity import ImageSet
-from deixis.data.images import ImageFinder
+from deixis.data.images import ImageFinder, opens
 from deixis.data.records import SCHEMA, Record, new_record
 from deixis.data.sources import Source, find_labels, merge_records
 from deixis.data.tasks import count_available
 from deixis.model.config import Settings
 from deixis.model.errors import DeixisError
-from deixis.model.files import atomic_folder, hash_files, read_json, write_json
+from deixis.model.files import atomic_folder, hash_files, read_json, remove_folder, write_json
+from deixis.model.image import UNREADABLE
 
-_TABLE_VERSION = 1  # raise it when records or their counts change, so that old tables are prepared again
+_TABLE_VERSION = 2  # raise it when records or their counts change, so that old tables are prepared again
 
 
 class SourceSettings(Settings):
@@ -54,6 +55,8 @@ class Corpus:
     train: datasets.Dataset  # records, with the columns `repeats` and `available`
     validation: datasets.Dataset
     fingerprint: str  # of the label files' contents and the settings that choose among them
+    parts: dict[str, Any]  # each file's hash and each setting, to say what a change of fingerprint means
+    unreadable: list[str]  # why records were left out
     removed: int  # training records whose image is one of validation or evaluation
 
     @classmethod
@@ -62,11 +65,19 @@ class Corpus:
         train, validation = (
             datasets.Dataset.from_file(str(folder / f"{name}.arrow")) for name in ("train", "validation")
         )
-        return cls(folder, train, validation, notes["fingerprint"], notes["removed"])
+        return cls(folder, train, validation, **notes)
 
     def images(self) -> ImageSet:
         """Those of `train`."""
         return ImageSet.read(self.folder / "images.json")
+
+    def changed_images(self) -> Iterator[str]:
+        """Those of `train` that are gone, or are not what they were when the table was made."""
+        made, known = (self.folder / "corpus.json").stat().st_mtime, cache(self.images)
+        for name in filter(None, self.train.data.column("image").to_pylist()):
+            path = Path(name)
+            if not path.exists() or (path.stat().st_ctime > made and hash_files([path]) not in known().hashes):
+                yield name
 
 
 def available(records: datasets.Dataset, name: str) -> np.ndarray:
@@ -85,15 +96,25 @@ def prepare_corpus(settings: DataSettings, folder: Path, tower_side: int) -> Pat
     if prepared.exists():
         return prepared
 
-    train, weights, validation, removed = _split(settings, groups)
+    unreadable: list[str] = []
+    train, weights, validation, removed = _split(settings, groups, unreadable)
+    validation = [record for record in validation if opens(record, unreadable)]  # now, and not hours into the run
+    parts = settings.model_dump(exclude={*groups, "images", "classes"})
+    for role, group in groups.items():
+        hashes = zip(group, contents[role], strict=True)
+        parts[role] = {
+            source.labels.path.name: f"{digest:.8} x {weight}" for (source, _), ((digest, _), weight) in hashes
+        }
+    notes: dict[str, Any] = {"parts": parts, "unreadable": unreadable, "removed": removed}
+    notes["fingerprint"] = _hash(fingerprint, len(unreadable)) if unreadable else fingerprint
     repeats = np.array(weights) * _balance(train, settings.balance)
     for stale in folder.glob("table-*"):
-        shutil.rmtree(stale)
+        remove_folder(stale)
     with atomic_folder(prepared) as draft:
         _write_table(draft / "train.arrow", train, repeats, tower_side)
         _write_table(draft / "validation.arrow", validation, np.ones(len(validation)), tower_side)
         write_json(draft / "images.json", ImageSet().add(train).to_json())
-        write_json(draft / "corpus.json", {"fingerprint": fingerprint, "removed": removed})
+        write_json(draft / "corpus.json", notes)
     return prepared
 
 
@@ -115,16 +136,16 @@ def _hash_source(source: Source) -> tuple[str, str | None]:
 
 
 def _split(
-    settings: DataSettings, groups: dict[str, list[tuple[Source, float]]]
+    settings: DataSettings, groups: dict[str, list[tuple[Source, float]]], unreadable: list[str]
 ) -> tuple[list[Record], list[float], list[Record], int]:
     """Training records with their weights, validation records, and how many records a leak removed."""
     by_weight: dict[float, list[Record]] = {}
     for source, weight in groups["train"]:
         # A test file's photographs need not be here for it to keep them out.
-        records = _read_identities(source) if source.labels.split == "test" else source.read()[1]
+        records = _read_identities(source) if source.labels.split == "test" else _read(source, unreadable)
         by_weight.setdefault(weight, []).extend(records)
     weighted = _shuffled((record, weight) for weight, records in by_weight.items() for record in merge_records(records))
-    given = [record for source, _ in groups["validation"] for record in source.read()[1]]
+    given = [record for source, _ in groups["validation"] for record in _read(source, unreadable)]
     validation = [record for record in given if record["split"] == "validation"] or given
     validation = merge_records([*validation, *(record for record, _ in weighted if record["split"] == "validation")])
 
@@ -148,6 +169,16 @@ def _split(
         : settings.max_validation_images
     ]
     return [record for record, _ in train], [weight for _, weight in train], validation, removed
+
+
+def _read(source: Source, unreadable: list[str]) -> list[Record]:
+    """A damaged photograph costs its record alone. A fault in the labels may mean that all of them are wrong."""
+    problems: list[str] = []
+    records = list(source.read(problems)[1])
+    if faults := [problem for problem in problems if f": {UNREADABLE}: " not in problem]:
+        raise DeixisError(faults[0])
+    unreadable += problems
+    return records
 
 
 def _read_identities(source: Source) -> list[Record]:

@@ -10,9 +10,10 @@ import torch
 import xxhash
 from PIL import Image
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
+from deixis.model.errors import DeixisError
 from deixis.model.files import atomic
 
 
@@ -84,6 +85,9 @@ class FeatureCache:
         for one, features in zip(inputs, results, strict=True):
             if one.path and features.nbytes <= self._room and not one.path.exists():
                 self._room -= features.nbytes
-                with atomic(one.path) as draft:
-                    save_file({"features": features.cpu().contiguous()}, draft)
+                try:
+                    with atomic(one.path) as draft:
+                        draft.write_bytes(save({"features": features.cpu().contiguous()}))
+                except DeixisError:  # the disk is full, and training can do without
+                    self._room = 0
         return torch.stack(results)

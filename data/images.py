@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from deixis.data.records import Record
 from deixis.model.errors import DeixisError
-from deixis.model.image import Size, load_image
+from deixis.model.image import Size, load_image, open_image
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _COCO_NAME = re.compile(r"(?:^|[/\\])(?:COCO_[a-z]+201[45]_)?(0{6}\d{6})\.\w+$")
@@ -77,17 +77,11 @@ def _list_folder(folder: Path) -> dict[str, list[str]]:
 
 def read_header(path: Path | str) -> tuple[Size, int]:
     """The size as displayed and the EXIF orientation, without decoding the pixels."""
-    try:
-        with Image.open(path) as image:
-            # For a PNG, Pillow would decode everything in search of EXIF.
-            orientation = (
-                image.getexif().get(ExifTags.Base.Orientation, 1)
-                if image.format != "PNG" or "exif" in image.info
-                else 1
-            )
-            return (image.size[::-1] if orientation in (5, 6, 7, 8) else image.size), orientation
-    except (OSError, Image.DecompressionBombError) as error:
-        raise DeixisError(f"{path}: cannot read the image: {error}") from None
+    with open_image(path) as image:
+        # For a PNG, Pillow would decode everything in search of EXIF.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+        return (image.size[::-1] if orientation in (5, 6, 7, 8) else image.size), orientation
 
 
 def open_record_image(record: Record) -> Image.Image | None:
@@ -97,3 +91,13 @@ def open_record_image(record: Record) -> Image.Image | None:
     if record["size"] and list(image.size) != record["size"]:
         raise DeixisError(f"the labels are for a size of {record['size']}, but {record['image']} is {list(image.size)}")
     return image
+
+
+def opens(record: Record, problems: list[str]) -> bool:
+    """If it does not, the cause joins `problems`."""
+    try:
+        open_record_image(record)
+    except DeixisError as error:
+        problems.append(f"{record['origin']}: {error}")
+        return False
+    return True

@@ -1,8 +1,10 @@
 """One rank's share of each step, as packed rows ready for the network."""
 
 import math
-from collections.abc import Iterator, Mapping
+import signal
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -17,7 +19,7 @@ from deixis.data.schedule import Schedule, Visit
 from deixis.data.tasks import SampleMaker, Sampling
 from deixis.model.codec import Codec, Tokens
 from deixis.model.config import SamplerSettings
-from deixis.model.errors import DeixisError, blame
+from deixis.model.errors import DeixisError
 from deixis.model.image import hash_image
 from deixis.model.row import Group, Row, pack
 
@@ -32,10 +34,24 @@ class Batch:
     inputs: dict[str, dict[int, EncoderInput]]  # by encoder, then by image; only where that encoder is needed
     origins: list[str]
 
-    def pin_memory(self) -> "Batch":
-        """torch's data loader calls this."""
+    def pinned(self) -> "Batch":
         inputs = {name: {image: one.pinned() for image, one in some.items()} for name, some in self.inputs.items()}
         return replace(self, inputs=inputs)
+
+
+class Fault(NamedTuple):
+    cause: str  # with its record
+    samples: int  # how many it cost; none if a conversation only lost its last turns
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[Batch]
+    faults: list[Fault]
+
+    def pin_memory(self) -> "Step":
+        """torch's data loader calls this."""
+        return replace(self, batches=[batch.pinned() for batch in self.batches])
 
 
 @dataclass(frozen=True)
@@ -46,7 +62,7 @@ class _Loaded:
 
 
 @dataclass(frozen=True)
-class StepLoader(Dataset[list[Batch] | DeixisError]):
+class StepLoader(Dataset[Step]):
     records: datasets.Dataset
     schedule: Schedule
     sampling: Sampling
@@ -57,21 +73,27 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
     rank: int = 0
     ranks: int = 1
 
-    def steps(self, start: int, workers: int) -> Iterator[list[Batch]]:
-        steps, pins = range(start, self.schedule.steps), torch.cuda.is_available()
-        for batches in DataLoader(
-            self, None, sampler=steps, num_workers=workers, collate_fn=_unchanged, pin_memory=pins
-        ):
-            if isinstance(batches, DeixisError):
-                raise batches
-            yield batches
+    def steps(self, start: int, workers: int) -> Generator[Step, None, None]:
+        """Close it when done: its workers ignore signals, so that a rank can finish its step and save."""
+        yield from DataLoader(
+            self,
+            None,
+            sampler=range(start, self.schedule.steps),
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=torch.cuda.is_available(),
+            worker_init_fn=_ignore_signals,
+        )
 
-    def __getitem__(self, step: int) -> list[Batch] | DeixisError:
-        visits = self.schedule.share(step, self.rank, self.ranks, self.codec.image_tokens / _TOKENS_A_SAMPLE)
-        try:
-            loaded = [one for visit in visits for one in self._load(visit)]
-        except DeixisError as error:
-            return error  # raised in a worker, it would reach the user wrapped in a traceback
+    def __getitem__(self, step: int) -> Step:
+        loaded: list[_Loaded] = []
+        faults: list[Fault] = []
+        for visit in self.schedule.shares(step, self.ranks, self.codec.image_tokens / _TOKENS_A_SAMPLE)[self.rank]:
+            record: Record = self.records[visit.record]
+            try:
+                loaded += list(self._load(record, visit, faults))
+            except DeixisError as error:
+                faults.append(Fault(f"{record['origin']}: {error}", visit.stop - visit.start))
         rows: list[list[_Loaded]] = []
         for one in sorted(loaded, key=lambda one: -len(one.group)):
             fitting = (row for row in rows if sum(len(other.group) for other in (*row, one)) <= self.row_tokens)
@@ -79,7 +101,7 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
                 rows.append([one])
             else:
                 row.append(one)
-        return [self._batch(row) for row in rows]
+        return Step([self._batch(row) for row in rows], faults)
 
     def cache_bytes(self) -> int:
         """The most that the feature cache could be asked to hold."""
@@ -92,18 +114,22 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
         """For a rank that has fewer rows than the others: it adds nothing to the loss."""
         return self._batch([_Loaded(Group(None, [Tokens([self.codec.stop], [False], [], [])], 0), {}, "")])
 
-    def _load(self, visit: Visit) -> Iterator[_Loaded]:
-        record: Record = self.records[visit.record]
-        with blame(record["origin"]):
-            image = open_record_image(record)
-            maker = SampleMaker(record, self.sampling, (self.schedule.seed, visit.record), visit.number)
-            samples = maker.make()[visit.start : visit.stop]
-            for view in dict.fromkeys(sample.view for sample in samples):
-                picture = view.apply(image) if image else None
-                size = picture.size if picture else None
-                tokens = [
-                    self.codec.encode(one.conversation, size, finished=True) for one in samples if one.view == view
-                ]
+    def _load(self, record: Record, visit: Visit, faults: list[Fault]) -> Iterator[_Loaded]:
+        image = open_record_image(record)
+        maker = SampleMaker(record, self.sampling, (self.schedule.seed, visit.record), visit.number)
+        samples = maker.make()[visit.start : visit.stop]
+        for view in dict.fromkeys(sample.view for sample in samples):
+            picture = view.apply(image) if image else None
+            size, tokens = picture.size if picture else None, []
+            for conversation in (sample.conversation for sample in samples if sample.view == view):
+                try:
+                    tokens.append(self.codec.encode(conversation, size, finished=True))
+                except DeixisError as error:
+                    faults.append(Fault(f"{record['origin']}: {error}", 1))
+                    continue
+                if lost := tokens[-1].lost_turns:
+                    faults.append(Fault(f"{record['origin']}: a conversation lost its last {lost} turns to fit", 0))
+            if tokens:
                 inputs = self._inputs(picture, tokens, view.recurs) if picture else {}
                 yield _Loaded(Group.of(size, tokens, self.codec), inputs, record["origin"])
 
@@ -123,5 +149,10 @@ class StepLoader(Dataset[list[Batch] | DeixisError]):
         )
 
 
-def _unchanged(batches: object) -> object:
-    return batches
+def _unchanged(step: object) -> object:
+    return step
+
+
+def _ignore_signals(_worker: int) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)

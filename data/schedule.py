@@ -40,15 +40,15 @@ class Schedule:
             at += stop - start
         return visits
 
-    def share(self, step: int, rank: int, ranks: int, image_cost: float = 0) -> list[Visit]:
-        """One rank's visits. The largest go first, each to the rank with least work. `image_cost` is in samples."""
-        loads, mine = [0.0] * ranks, []
+    def shares(self, step: int, ranks: int, image_cost: float = 0) -> list[list[Visit]]:
+        """Each rank's visits. The largest go first, each to the rank with least work. `image_cost` is in samples."""
+        loads = [0.0] * ranks
+        shares: list[list[Visit]] = [[] for _ in loads]
         for visit in sorted(self.visits(step), key=lambda visit: visit.start - visit.stop):
             lightest = loads.index(min(loads))
             loads[lightest] += image_cost + visit.stop - visit.start
-            if lightest == rank:
-                mine.append(visit)
-        return mine
+            shares[lightest].append(visit)
+        return shares
 
     def _visits_before(self, epoch: int) -> np.ndarray:
         # A record that repeats 0.5 times comes in every other epoch; its phase says which.

@@ -46,9 +46,14 @@ def find_model(source: str | os.PathLike[str]) -> Path:
 def read_manifest(folder: Path) -> Manifest:
     """With local base models as absolute paths."""
     manifest = parse(Manifest, read_versioned_json(folder / CONFIG, FORMAT_VERSION), folder / CONFIG)
-    sources = manifest.model.sources()
-    local = {name: str((folder / source).resolve()) for name, source in sources.items() if hub.is_local(source)}
+    # A run may use base models from anywhere on its machine. A release is for passing on, so it must hold its own.
+    root = None if _is_in_a_run(folder) else folder
+    local = {name: hub.locate(source, folder, root) for name, source in manifest.model.sources().items()}
     return manifest.model_copy(update={"model": manifest.model.model_copy(update=local)})
+
+
+def _is_in_a_run(folder: Path) -> bool:
+    return (folder.resolve().parent.parent / "run.json").exists()
 
 
 def write_manifest(folder: Path, manifest: Manifest, root: Path) -> None:

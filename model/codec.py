@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from deixis.model.config import Style
-from deixis.model.conversation import Conversation, Mention, write_parts
+from deixis.model.conversation import Conversation, Mention, Turn, write_parts
 from deixis.model.errors import DeixisError
 from deixis.model.image import Size
+from deixis.model.limits import CHARACTERS_A_TOKEN
 from deixis.model.markup import BREAK, LEARNED_TOKENS, REGION, escaper
 from deixis.model.nets.backbone import Backbone
 from deixis.model.region import Region
@@ -22,6 +23,7 @@ class Tokens:
     regions: list[Region]  # one for each <region>
     mentions: list[Mention]  # one for each <seg>
     is_caption: bool = False  # its one answer is just what its one region shows
+    lost_turns: int = 0  # cut from its end, for it to fit
 
 
 class Codec:
@@ -53,7 +55,15 @@ class Codec:
         answers: list[tuple[int, int]] = []
         regions: list[Region] = []
         mentions: list[Mention] = []
+        characters = 0
         for number, turn in enumerate(conversation):
+            characters += _characters(turn)
+            if characters > CHARACTERS_A_TOKEN * self.max_tokens:
+                if number and finished:
+                    break
+                raise DeixisError(
+                    f"the conversation has {characters:,} characters; the limit is {self.max_tokens} tokens"
+                )
             text += self.template.before_question if number else ""
             text = (
                 write_parts(text, turn.question, size, self.style, self._escape, self.bins)
@@ -84,9 +94,9 @@ class Codec:
             needed = turn_ends[0] if finished else len(ids)
             raise DeixisError(f"the conversation needs {needed} tokens with its image; the limit is {self.max_tokens}")
         ids, is_caption = ids[:keep], len(conversation) == 1 and conversation[0].is_caption
-        return Tokens(
-            ids, is_answer[:keep], regions[: ids.count(self.region)], mentions[: ids.count(self.seg)], is_caption
-        )
+        regions, mentions = regions[: ids.count(self.region)], mentions[: ids.count(self.seg)]
+        lost = len(conversation) - sum(end <= keep for end in turn_ends)
+        return Tokens(ids, is_answer[:keep], regions, mentions, is_caption, lost)
 
     def encode_text(self, text: str) -> list[int]:
         return self.tokenizer(self._escape(text), add_special_tokens=False)["input_ids"]
@@ -103,5 +113,14 @@ class Codec:
         return list(zip(starts, ends, strict=False))
 
     def _tokenize(self, text: str) -> Any:
+        # Bytes of a command line that are not UTF-8 arrive as surrogates, which a tokenizer refuses.
+        text = text.encode(errors="replace").decode()
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True, verbose=False)
+
+
+def _characters(turn: Turn) -> int:
+    parts = (*turn.question, *turn.answer)
+    return sum(
+        len(one if isinstance(one, str) else one.name if isinstance(one, Region) else one.phrase) for one in parts
+    )

@@ -1,6 +1,6 @@
 """What a model is made of. Stored with every checkpoint."""
 
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
@@ -11,6 +11,9 @@ Part = Literal["tower", "projector", "llm", "lora", "tokens", "head", "sampler",
 Attention = Literal["auto", "sdpa", "flex", "flash"]
 Precision = Literal["auto", "bf16", "fp32"]
 Style = Literal["seg", "text"]
+# Bounded, so that a damaged configuration cannot ask for all memory.
+_Width = Annotated[int, Field(gt=0, le=8192)]
+_Depth = Annotated[int, Field(gt=0, le=64)]
 
 SOURCE_FIELDS = ("backbone", "tower", "second_encoder", "sam")
 
@@ -20,13 +23,13 @@ class Settings(BaseModel):
 
 
 class LoraSettings(Settings):
-    rank: PositiveInt = 16
+    rank: _Width = 16
     alpha: PositiveFloat = 32
 
 
 class SamplerSettings(Settings):
-    width: PositiveInt = 128
-    points: PositiveInt = 512
+    width: _Width = 128
+    points: _Width = 512
     centres: tuple[PositiveInt, PositiveInt] = (128, 32)
     neighbours: PositiveInt = 24
 
@@ -38,9 +41,9 @@ class SamplerSettings(Settings):
 
 
 class HeadSettings(Settings):
-    width: PositiveInt = 128
-    image_blocks: PositiveInt = 2
-    phrase_blocks: PositiveInt = 3
+    width: _Width = 128
+    image_blocks: _Depth = 2
+    phrase_blocks: _Depth = 3
     threshold: float = Field(default=0.3, ge=0, le=1)
     seg_prompt: bool = False  # give SAM's decoder the <seg> state beside the box
 
@@ -50,7 +53,7 @@ class ModelConfig(Settings):
 
     backbone: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     tower: str | None = None  # when set, `backbone` is a plain LLM, and a fresh projector joins the two
-    image_side: PositiveInt | None = None  # pixels, for backbones that take any size
+    image_side: _Width | None = None  # pixels, for backbones that take any size
     second_encoder: str | None = "facebook/dinov2-small"
     sam: str = "facebook/sam2.1-hiera-tiny"
     style: Style = "seg"
@@ -82,5 +85,5 @@ def parse(kind: type[Parsed], content: Any, where: object = None) -> Parsed:
 def parse_yaml(text: str, where: object) -> Any:
     try:
         return yaml.safe_load(text)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise DeixisError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None

@@ -53,6 +53,8 @@ def describe_turn(region: Region, answer: str = "") -> Turn:
 
 def fill_placeholders(texts: Sequence[str], regions: Sequence[Region]) -> list[list[str | Region]]:
     """Put `regions` in the place of each `<region>` of `texts`. Without regions, that word is plain text."""
+    if not all(isinstance(text, str) for text in texts):
+        raise DeixisError("a question is a string")
     if not regions:
         return [[text] for text in texts]
     wanted = sum(text.count(REGION) for text in texts)

@@ -26,6 +26,7 @@ from deixis.model.encoded_image import EncodedImage
 from deixis.model.errors import DeixisError
 from deixis.model.generation import Answer, generate
 from deixis.model.image import ImageLike, load_image
+from deixis.model.limits import require_few
 from deixis.model.markup import read_boxes, read_marks
 from deixis.model.nets.sam import to_mask
 from deixis.model.network import GroundedNetwork
@@ -140,6 +141,7 @@ class GroundedModel:
         regions = [()] * len(questions) if regions is None else regions
         if isinstance(questions, str) or len(regions) != len(questions):
             raise DeixisError("questions are a list of strings, and regions a list with one list for each question")
+        require_few(questions, "questions")
         seen = self._look(image, grounded, any(map(_regions, regions)))
         conversations = [
             [Turn(fill_placeholders([question + GROUNDING_REQUEST * grounded], some)[0])]
@@ -167,6 +169,9 @@ class GroundedModel:
         phrases = [phrases] if isinstance(phrases, str) else list(phrases)
         if not all(isinstance(phrase, str) and phrase.strip() for phrase in phrases):
             raise DeixisError("each phrase is a string that is not empty")
+        require_few(phrases, "phrases")
+        if limit is not None and limit < 1:
+            raise DeixisError(f"limit is at least 1, not {limit}")
         if threshold is not None and not 0 <= threshold <= 1:
             raise DeixisError(f"threshold is from 0 to 1, not {threshold}")
         seen, network = self.encode(image), self.network
@@ -252,7 +257,7 @@ class GroundedModel:
         min_new_tokens: int = 0,
     ) -> list[Answer]:
         """The tokens that follow each conversation's last question."""
-        if temperature < 0 or max_new_tokens < 1:
+        if not temperature >= 0 or max_new_tokens < 1:
             raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
         answers = []
         for row, embeddings in self._rows(seen, conversations):
@@ -342,4 +347,5 @@ class GroundedModel:
 def _regions(regions: Sequence[Region]) -> list[Region]:
     if isinstance(regions, Region) or not all(isinstance(region, Region) for region in regions):
         raise DeixisError("regions are a list made with Region.point, Region.box, Region.scribble or Region.mask")
+    require_few(regions, "regions")
     return list(regions)

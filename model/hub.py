@@ -4,11 +4,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+from safetensors import SafetensorError
 
 from deixis.model.errors import DeixisError
 
@@ -33,6 +36,22 @@ def pin(source: str) -> str:
     with fetching(source):
         name, revision = split_revision(source)
         return f"{name}@{Path(hf_hub_download(name, 'config.json', revision=revision)).parent.name}"
+
+
+def locate(source: str, folder: Path, root: Path | None) -> str:
+    """A source that a stored file in `folder` names: a hub id, or else an absolute path, which must lie in `root`."""
+    if not is_local(source):
+        try:
+            validate_repo_id(split_revision(source)[0])
+        except HFValidationError:
+            raise DeixisError(f"{folder}: {source!r} is neither a hub id nor a path that starts with ./") from None
+        return source
+    path = (folder / source).resolve()
+    # In the hub's cache, a snapshot's files are links to its repository's blobs.
+    root = root and (root.resolve().parents[1] if root.resolve().parent.name == "snapshots" else root.resolve())
+    if root and not all(one.resolve().is_relative_to(root) for one in (path, *path.rglob("*"))):
+        raise DeixisError(f"{folder}: the model {source} lies outside it, or holds a link that leads outside")
+    return str(path)
 
 
 def bundle(source: str, destination: Path) -> str:
@@ -80,7 +99,9 @@ def fetching(source: str) -> Iterator[None]:
     with quiet_transformers():
         try:
             yield
-        except (OSError, ValueError) as error:
+        except UnpicklingError:
+            raise DeixisError(f"{source}: its weights are a pickle that holds more than tensors") from None
+        except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise DeixisError(f"cannot load the model {source!r} from a folder or the hub: {cause}") from None
 

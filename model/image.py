@@ -1,18 +1,37 @@
 """Any image a user passes, as upright 8-bit RGB."""
 
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import xxhash
 from PIL import Image, ImageOps
 
 from deixis.model.errors import DeixisError
+from deixis.model.limits import MAX_IMAGE_BYTES, require_pixels, require_small
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 Size = tuple[int, int]  # width, height
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
-MAX_PIXELS = 80_000_000
+UNREADABLE = "cannot read the image"
+
+
+@contextmanager
+def open_image(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    """With its header checked, and its pixels still to be decoded."""
+    with _named(path):
+        require_small(Path(path), MAX_IMAGE_BYTES)
+        # Pillow would hand PostScript, which is a program, to Ghostscript.
+        Image.init()
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=[name for name in Image.ID if name != "EPS"])
+        with image:
+            require_pixels(*image.size)
+            yield image
 
 
 def load_image(source: ImageLike) -> Image.Image:
@@ -20,19 +39,17 @@ def load_image(source: ImageLike) -> Image.Image:
     if isinstance(source, np.ndarray):
         return _displayed(_from_array(source))
     if isinstance(source, Image.Image):
-        return _displayed(source)
+        with _named(getattr(source, "filename", None) or "the PIL image"):  # it may not have been decoded yet
+            return _displayed(source)
     if not isinstance(source, str | os.PathLike):
         raise DeixisError(f"an image is a path, a PIL image or a NumPy array, not {type(source).__name__}")
-    try:
-        with Image.open(source) as image:
-            return _displayed(image)
-    except (OSError, Image.DecompressionBombError, DeixisError) as error:
-        raise DeixisError(f"{source}: cannot read the image: {getattr(error, 'strerror', None) or error}") from None
+    with open_image(source) as image:
+        return _displayed(image)
 
 
 def load_mask(path: str | os.PathLike[str]) -> np.ndarray:
     """bool [height, width]: the pixels of a black and white image that are not black, or not transparent."""
-    with Image.open(path) as file:
+    with open_image(path) as file:
         image = ImageOps.exif_transpose(file)
     if image.has_transparency_data and not (opaque := np.asarray(image.convert("RGBA"))[..., 3] > 0).all():
         return opaque
@@ -50,6 +67,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise DeixisError(f"an image array has shape (height, width) or (height, width, 3 or 4), not {array.shape}")
+    require_pixels(array.shape[1], array.shape[0])
     if array.dtype == np.uint16:
         array = (array >> 8).astype(np.uint8)
     elif array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
@@ -59,9 +77,17 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
+@contextmanager
+def _named(source: object) -> Iterator[None]:
+    try:
+        yield
+    # Pillow's decoders raise all of these for a damaged file.
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DeixisError(f"{source}: {UNREADABLE}: {getattr(error, 'strerror', None) or error}") from None
+
+
 def _displayed(image: Image.Image) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise DeixisError(f"an image has 1 to {MAX_PIXELS:,} pixels, not {image.width} x {image.height}")
+    require_pixels(*image.size)
     image = ImageOps.exif_transpose(image)
     # Pillow's own conversion would clip these modes to white or black.
     if image.mode.startswith("I"):

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from deixis.model.errors import DeixisError
 from deixis.model.image import Box, Size
+from deixis.model.limits import MAX_STROKE_POINTS, require_few
 
 # A click or a stroke covers this share of each side: Ferret's 11 pixels in 336.
 BRUSH = 11 / 336
@@ -42,14 +43,18 @@ class Region:
     @classmethod
     def scribble(cls, points: ArrayLike, *, name: str = "region") -> "Region":
         """A stroke through `points`, each an x, y pair."""
-        return cls("scribble", _coordinates(points), name)
+        require_few(stroke := _coordinates(points), "points of a scribble", MAX_STROKE_POINTS)
+        return cls("scribble", stroke, name)
 
     @classmethod
     def mask(cls, mask: ArrayLike, *, name: str = "region") -> "Region":
         """The non-zero pixels of an array of the image's height and width."""
-        pixels = np.asarray(mask).astype(bool)
-        if pixels.ndim != 2:
-            raise DeixisError(f"a mask has shape (height, width), not {pixels.shape}")
+        values = np.asarray(mask)
+        if values.ndim != 2:
+            raise DeixisError(f"a mask has shape (height, width), not {values.shape}")
+        if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+            raise DeixisError("a mask holds booleans or finite numbers")
+        pixels = values.astype(bool)
         if not pixels.any():
             raise DeixisError("the mask is empty")
         return cls("mask", pixels, name)
@@ -91,8 +96,8 @@ class Region:
 def _coordinates(points: ArrayLike) -> np.ndarray:
     try:
         array = np.array(points, dtype=np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise DeixisError(f"coordinates are numbers in x, y pairs, not {points!r:.80}") from None
-    if array.ndim != 2 or array.shape[1] != 2 or not len(array) or not np.isfinite(array).all():
+    if array.ndim != 2 or array.shape[1] != 2 or not len(array) or not (np.abs(array) < 1e9).all():
         raise DeixisError(f"coordinates are finite x, y pairs, not {points!r:.80}")
     return array

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from jinja2 import TemplateError
+
 from deixis.model.errors import DeixisError
 
 _SLOT = "DEIXISSLOT"
@@ -54,4 +56,7 @@ def _fixed_text(processor: Any, images: list[dict[str, str]]) -> list[str]:
     slot = {"type": "text", "text": _SLOT}
     messages = [{"role": role, "content": [slot]} for role in ("user", "assistant", "user")]
     messages[0]["content"] = [*images, slot]
-    return processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True).split(_SLOT)
+    try:
+        return processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True).split(_SLOT)
+    except TemplateError as error:
+        raise DeixisError(f"the backbone's chat template fails: {error}") from None

@@ -21,6 +21,7 @@ from deixis.train.ranks import free_port
 
 ROOT = Path(__file__).parents[1]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+exact_on_cpu = {} if torch.cuda.is_available() else {"atol": 0, "rtol": 0}
 SAMPLER = SamplerSettings(width=16, points=64, centres=(16, 4), neighbours=4)
 
 

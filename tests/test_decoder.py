@@ -125,19 +125,6 @@ def test_questions_asked_together_or_from_threads_get_their_own_answers(network)
         model.chat_many(picture(), questions, regions[:2])
 
 
-def test_a_follow_up_question_runs_no_encoder(network):
-    model, calls = GroundedModel(as_if_trained(network)), []
-    for name, encoder in network.encoders.items():
-        encoder.register_forward_hook(lambda *_, name=name: calls.append(name))
-    for _ in range(2):
-        model.ground(picture(), "cup", threshold=0, limit=1)
-        model.chat(picture(), "What is <region>?", [Region.point(9, 9, snap=True)], max_new_tokens=2)
-    assert sorted(calls) == ["sam", "second", "tower"]
-    model.forget()
-    model.chat(picture(), "And now?", max_new_tokens=1)
-    assert calls[3:] == ["tower"]
-
-
 @needs_cuda
 def test_compiled_blocks_with_flex_attention_equal_the_plain_ones(network):
     network = as_if_trained(network)

@@ -121,6 +121,9 @@ def test_a_second_question_runs_no_encoder_and_another_image_does(network):
     for seed, expected in [(0, 1), (0, 1), (1, 2)]:
         model.chat(picture(seed=seed), "?", max_new_tokens=1)
         assert len(runs) == expected
+    model.forget()
+    model.chat(picture(seed=1), "?", max_new_tokens=1)
+    assert len(runs) == 3
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.001, 1])

@@ -112,7 +112,7 @@ def test_steps_hold_exactly_their_batch_in_the_weights_proportions(records, batc
     counts, repeats = (np.array(column) for column in zip((1, 1), *records, strict=True))
     schedule, seen = Schedule(counts, batch, int(4 * counts @ repeats), 1, repeats), Counter()
     for step in reversed(range(schedule.steps)):
-        visits = [visit for rank in range(ranks) for visit in schedule.share(step, rank, ranks)]
+        visits = [visit for share in schedule.shares(step, ranks) for visit in share]
         samples = [(visit.record, visit.number, i) for visit in visits for i in range(visit.start, visit.stop)]
         assert len(samples) == min(batch, schedule.samples - step * batch)
         seen.update(samples)

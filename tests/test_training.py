@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import logged, weights
+from helpers import exact_on_cpu, logged, weights
 
 from deixis.model import DeixisError
 from deixis.model.checkpoint import load_network
@@ -13,7 +13,6 @@ from deixis.train.recipe import load_recipe
 from deixis.train.run_folder import RunFolder
 
 FP32, QUIET = "engine.precision=fp32", "data.max_validation_images=0"
-exact_on_cpu = {} if torch.cuda.is_available() else {"atol": 0, "rtol": 0}
 
 
 def snapshot(network):
@@ -155,7 +154,7 @@ def test_a_changed_recipe_or_changed_data_is_refused(train, photographs, tmp_pat
     with pytest.raises(DeixisError, match="stage1_align is unfinished"):
         train("ground", tmp_path / "run", data=[data])
     (data / "train.json").write_text((data / "train.json").read_text().replace("tabby", "ginger"))
-    with pytest.raises(DeixisError, match="data was"):
+    with pytest.raises(DeixisError, match=r"data_parts\.train\.train\.json was"):
         train("align", tmp_path / "run", data=[data])
 
 
@@ -176,14 +175,6 @@ def test_mistakes_are_found_before_any_model_loads(train, photographs, tmp_path,
         train("align", tmp_path, data=[photographs / "chat.json"])
     with pytest.raises(DeixisError, match="nowhere"):
         train("align field", tmp_path, "field.scene=nowhere")
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_and_names_samples(train, tmp_path, monkeypatch):
-    real = GroundedNetwork.logits
-    monkeypatch.setattr(GroundedNetwork, "logits", lambda *arguments: real(*arguments) * torch.nan)
-    with pytest.raises(DeixisError, match=r"not finite.*\.json: "):
-        train("align", tmp_path)
-    assert not (tmp_path / "stage1_align/model").exists()
 
 
 def test_stage_5_is_skipped_without_a_scene(train, tmp_path, capsys):

@@ -2,7 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,24 @@ from torch import Tensor
 
 from deixis.data.corpus import Corpus
 from deixis.data.feature_cache import EncoderFeed, FeatureCache
-from deixis.data.loader import Batch, StepLoader
+from deixis.data.loader import Batch, Fault, StepLoader
 from deixis.data.tasks import Sampling
 from deixis.model.attention import check_backend
 from deixis.model.devices import choose_dtype
 from deixis.model.errors import DeixisError
+from deixis.model.nets.frozen import freeze_linears
 from deixis.model.network import GroundedNetwork
 from deixis.train import ranks
+from deixis.train.checkpoints import MOMENTS
 from deixis.train.memory import blocks_to_recompute, free_gpu_bytes
 from deixis.train.objective import COUNTS, DIVISORS, Objective, count_work
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import EngineSettings
 from deixis.train.speed import Speedometer
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+
+class NotFinite(DeixisError):
+    """Raised on every rank. The weights must not be saved after it."""
 
 
 class Engine:
@@ -46,6 +52,8 @@ class Engine:
         self._trained_values = sum(parameter.numel() for parameter in self.parameters.values())
         self.loader = self._loader(corpus, cache if settings.cache_gb else None)
         self.speedometer = Speedometer(network, ranks.count())
+        for name in network.encoders.keys() - plan.rates.keys():
+            freeze_linears(network.encoders[name])
         can_compile = device.type == "cuda" and settings.zero < 3 and torch.cuda.get_device_capability() >= (8, 0)
         network.decoder.compiles = can_compile if settings.compile == "auto" else settings.compile
         self._recomputed = 0
@@ -70,18 +78,24 @@ class Engine:
         self._engine.module.training = training
         self.network.language.train(training)
 
-    def train(self, first: int, last: int, rate_factor: Callable[[int], float]) -> Iterator[dict[str, float]]:
-        """Take the steps from `first` up to `last`, and give each one's losses, counts and speed."""
+    def train(
+        self, first: int, last: int, rate_factor: Callable[[int], float], left_out: Container[int] = ()
+    ) -> Generator[tuple[dict[str, float], list[Fault]], None, None]:
+        """Take the steps after `first` up to `last`, which count from 1. Gives each one's losses, counts and speed,
+        and this rank's faults. Close it when done."""
         schedule, workers = self.plan.schedule, self.settings.workers
         workers = (4 if self.network.device.type == "cuda" else 0) if workers is None else workers
         self.speedometer.start()
-        for step, batches in zip(range(first, last), self.loader.steps(first, workers), strict=False):
-            self.speedometer.loaded()
-            values = self.step(batches, factor := rate_factor(step))
-            samples = min((step + 1) * schedule.batch, schedule.samples)
-            speed = self.speedometer.finish(samples - step * schedule.batch, values)
-            yield values | speed | {"samples": samples, "rate_factor": factor, "recomputed_blocks": self._recomputed}
-            self.speedometer.start()
+        with closing(self.loader.steps(first, workers)) as steps:
+            for done, step in zip(range(first + 1, last + 1), steps, strict=False):
+                self.speedometer.loaded()
+                batches, factor = ([], 0.0) if done in left_out else (step.batches, rate_factor(done - 1))
+                values = self.step(batches, factor)
+                samples = min(done * schedule.batch, schedule.samples)
+                values |= self.speedometer.finish(samples - (done - 1) * schedule.batch, values)
+                values |= {"samples": samples, "rate_factor": factor, "recomputed_blocks": self._recomputed}
+                yield values, step.faults
+                self.speedometer.start()
 
     def step(self, batches: list[Batch], rate_factor: float) -> dict[str, float]:
         """One update from this rank's `batches`."""
@@ -89,7 +103,11 @@ class Engine:
         for group, rate in zip(self._optimizer.param_groups, self.plan.rates.values(), strict=True):
             group["lr"] = rate * rate_factor
         self._engine.step()
-        return measured | {"gradient_norm": float(self._engine.get_global_grad_norm())}
+        # DeepSpeed gives -1 for a norm that is not finite, or calls it an overflow and gives an old one.
+        norm = math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        if not 0 <= norm < math.inf:
+            raise _not_finite("gradient", batches)
+        return measured | {"gradient_norm": norm}
 
     def measure(self, batches: list[Batch]) -> dict[str, float]:
         """Each loss as a mean over all ranks' batches, and their counts. With gradients on, it accumulates them."""
@@ -120,9 +138,7 @@ class Engine:
 
         losses = dict(zip(sums, ranks.total(torch.stack(list(sums.values()))).tolist(), strict=True))
         if not math.isfinite(losses["loss"]):
-            origins = [] if sums["loss"].isfinite() else [origin for batch in batches for origin in batch.origins]
-            suspects = "; ".join(dict.fromkeys(origin for some in ranks.gather(origins) for origin in some))
-            raise DeixisError(f"the loss is not finite, so the weights were left as they were. Its samples: {suspects}")
+            raise _not_finite("loss", [] if sums["loss"].isfinite() else batches)
         return losses | totals
 
     def gather(self, moment: str | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -216,3 +232,8 @@ class Engine:
             "zero_optimization": sharding,
             "zero_force_ds_cpu_optimizer": False,
         }
+
+
+def _not_finite(what: str, suspects: list[Batch]) -> NotFinite:
+    origins = ranks.gather([origin for batch in suspects for origin in batch.origins])
+    return NotFinite(f"the {what} is not finite. Its samples: {'; '.join(dict.fromkeys(chain(*origins)))}")

@@ -3,17 +3,21 @@
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
+from deixis.data.loader import Fault
 from deixis.model.drawing import save_picture
 from deixis.model.files import write_text
 from deixis.model.progress import progress_bar
 
+_FAULTS_TOLD = 20  # the rest are in the log alone
 _SHOWN = {
     "loss": "loss {:.3f}",
     "samples_per_second": "{:.1f} samples/s",
@@ -29,12 +33,10 @@ class StageLog:
 
     def __init__(self, folder: Path, steps_done: int, steps: int) -> None:
         self._folder, self._lines = folder, folder / "log.jsonl"
-        # Steps after the checkpoint will be run, and logged, again.
-        lines = self._lines.read_text().splitlines(keepends=True) if self._lines.exists() else []
-        write_text(
-            self._lines,
-            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= steps_done),
-        )
+        # Steps after the checkpoint, and its own validation, will be run and logged again.
+        kept = (entry for entry in read_log(folder) if entry["step"] + (entry["kind"] == "validation") <= steps_done)
+        write_text(self._lines, "".join(json.dumps(entry) + "\n" for entry in kept))
+        self._told: set[str] = set()
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
         self._bar = progress_bar(None, folder.name, total=steps, initial=steps_done, unit="step")
 
@@ -43,6 +45,13 @@ class StageLog:
         shown = (form.format(values[name]) for name, form in _SHOWN.items() if name in values)
         self._bar.set_postfix_str(", ".join(shown), refresh=False)
         self._bar.update()
+
+    def faults(self, step: int, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            self._write({"step": step, "kind": "fault", **fault._asdict()})
+            if fault.cause not in self._told and len(self._told) < _FAULTS_TOLD:
+                self._told.add(fault.cause)
+                self._bar.write(f"{'skipped' if fault.samples else 'shortened'}: {fault.cause}", sys.stderr)
 
     def validation(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image.Image]) -> None:
         self._record(step, "validation", values)
@@ -57,7 +66,17 @@ class StageLog:
         self._board.close()
 
     def _record(self, step: int, kind: str, values: Mapping[str, float]) -> None:
-        with self._lines.open("a") as file:
-            file.write(json.dumps({"step": step, "kind": kind, "time": round(time.time(), 1), **values}) + "\n")
+        self._write({"step": step, "kind": kind, "time": round(time.time(), 1), **values})
         for name, value in values.items():
             self._board.add_scalar(f"{kind}/{name}", value, step)
+
+    def _write(self, entry: Mapping[str, Any]) -> None:
+        with self._lines.open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+
+def read_log(folder: Path) -> Iterator[dict[str, Any]]:
+    path = folder / "log.jsonl"
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # a kill or a power loss cut it short
+            yield json.loads(line)

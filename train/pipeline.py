@@ -15,8 +15,9 @@ from deixis.model.hub import pin
 from deixis.model.nets.families import tower_side
 from deixis.model.tensors import TensorReader
 from deixis.model.tiny import SCHEMES, resolve_source
-from deixis.train import ranks
+from deixis.train import checkpoints, ranks
 from deixis.train.field_job import build_and_save_field
+from deixis.train.logs import read_log
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import Recipe, Stage, folder_name
 from deixis.train.run_folder import RunFolder
@@ -47,6 +48,7 @@ class Pipeline:
             f"data: {len(corpus.train):,} records to train on and {len(corpus.validation):,} to validate on; "
             f"{corpus.removed:,} removed for showing a validation or evaluation image"
         )
+        self._report_unreadable(corpus)
         plans = ranks.on_first(lambda: self._plan(stages, corpus))
         steps_left = recipe.engine.stop_after
         for stage, plan in zip(stages, plans, strict=True):
@@ -82,6 +84,16 @@ class Pipeline:
         if not folder.exists():
             build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
         ranks.say(f"{name}: finished; the field is in {folder}")
+
+    def _report_unreadable(self, corpus: Corpus) -> None:
+        bad, share = corpus.unreadable, self.recipe.engine.max_skipped
+        if len(bad) > share * (total := len(bad) + len(corpus.train) + len(corpus.validation)):
+            ranks.fail(
+                f"{len(bad):,} of {total:,} records have an unreadable image, which is more than {share:.1%} "
+                f"(engine.max_skipped). `deixis data check --images` names them all; the first is {bad[0]}"
+            )
+        if bad:
+            ranks.say("\n".join([f"data: {len(bad):,} records skipped for an unreadable image:", *bad]))
 
     def _manifest(self) -> Manifest:
         """Of the model that the next stage starts from."""
@@ -119,6 +131,7 @@ class Pipeline:
             "lora": recipe.lora.model_dump() if "lora" in plan.rates else None,
             "model": None if self.source else recipe.model.model_dump(mode="json"),
             "data": corpus.fingerprint,
+            "data_parts": corpus.parts,
             "starting_weights": self._source_hash(),
         }
         has_progress = run.has_progress(stage)
@@ -126,7 +139,13 @@ class Pipeline:
         settings["pinned"] = run.settings(stage)["pinned"] if has_progress else self._pins()
         run.hold_to(stage, settings, has_progress)
         if run.model(stage).exists():
+            checkpoints.prune(run.stage(stage), kept=0)
             return None
+        if has_progress:
+            # Mending a photograph that the run has had to skip is no change of data.
+            skipped = "\n".join({entry.get("cause", "") for entry in read_log(run.stage(stage))})
+            if changed := next((path for path in corpus.changed_images() if path not in skipped), None):
+                raise DeixisError(f"{changed} has changed or gone since {run.stage(stage)} began; restore it")
 
         tasks = ", ".join(f"{count:,} {task}" for task, count in plan.samples_by_task.items())
         ranks.say(f"{name}: training {', '.join(plan.rates)} from {self.source or recipe.model.backbone}")
@@ -153,7 +172,8 @@ class Pipeline:
         if ranks.is_first():
             entry = read_json(self.run.model(stage) / HISTORY)[-1]
             scores = "".join(f", {name} {score['value']:.3f}" for name, score in entry["scores"].items())
-            ranks.say(f"{folder_name(stage)}: finished; kept step {entry['steps']}{scores}")
+            skipped = f"; {count:,} samples skipped" if (count := entry.get("skipped_samples")) else ""
+            ranks.say(f"{folder_name(stage)}: finished; kept step {entry['steps']}{scores}{skipped}")
 
 
 def run_stages(stages: Sequence[Stage], recipe: Recipe, out: Path, init: str | None = None) -> None:
@@ -161,6 +181,8 @@ def run_stages(stages: Sequence[Stage], recipe: Recipe, out: Path, init: str | N
     run = RunFolder(out)
     ranks.on_first(run.claim)
     try:
+        if not all(ranks.gather(run.exists())):
+            ranks.fail(f"{run.path} is not the same folder on every node; choose one on a shared file system")
         pipeline = Pipeline(stages, recipe, run, init)
         if not pipeline.train():
             ranks.say("stopped at engine.stop_after; the same command goes on from here")

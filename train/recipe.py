@@ -65,7 +65,7 @@ class FieldRecipe(FieldSettings):
 
 
 class EngineSettings(Settings):
-    """How the work is done. None of it changes what is learned beyond rounding, so a run may resume with others."""
+    """How the work is done. A run may resume with others: but for `skip_steps`, they change only the rounding."""
 
     zero: Literal[1, 2, 3] = 2
     precision: Precision = "auto"
@@ -78,6 +78,8 @@ class EngineSettings(Settings):
     workers: NonNegativeInt | None = None  # data loader processes; 4 with a GPU and none without
     cache_gb: NonNegativeFloat = 8  # disk for frozen encoders' features
     save_minutes: NonNegativeFloat = 10
+    max_skipped: float = Field(default=0.05, ge=0, le=1)  # the share of unusable samples that stops the run
+    skip_steps: dict[Stage, list[PositiveInt]] = {}  # noqa: RUF012  # steps whose samples are left out
     stop_after: PositiveInt | None = None  # save and exit after this many steps of this command
 
     @model_validator(mode="after")

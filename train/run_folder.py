@@ -11,6 +11,7 @@ from deixis.model.files import read_json, read_versioned_json, remove_drafts, re
 from deixis.train.recipe import STAGES, Stage, folder_name
 
 FORMAT_VERSION = 1
+_LOCK_SECONDS = 6  # the data loaders of a killed run hold its lock until they notice, which takes up to five
 
 
 class RunFolder:
@@ -23,22 +24,25 @@ class RunFolder:
 
     def claim(self) -> None:
         """Make the folder or take it over. It is this process's until `release`, or until the process ends."""
-        if not self._marker.exists():
+        if not self.exists():
             require_free(self.path)
             write_json(self._marker, {"format_version": FORMAT_VERSION})
         self.check()
         try:
-            self._lock.acquire(timeout=0)
+            self._lock.acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise DeixisError(f"{self.path}: another run is writing to this folder") from None
-        for folder in (self.path, self.base, self.data, *map(self.stage, STAGES)):
+        for folder in (self.path, self.base, self.data, *map(self.stage, STAGES), *self.cache.glob("*/")):
             remove_drafts(folder)
 
     def release(self) -> None:
         self._lock.release()
 
+    def exists(self) -> bool:
+        return self._marker.exists()
+
     def check(self) -> None:
-        if not self._marker.exists():
+        if not self.exists():
             raise DeixisError(f"{self.path}: not a run, as it has no {self._marker.name}")
         read_versioned_json(self._marker, FORMAT_VERSION)
 
@@ -68,7 +72,14 @@ class RunFolder:
         """Record what a stage starts with, or refuse to go on with anything else."""
         if not has_progress:
             write_json(self.stage(stage) / "settings.json", settings)
-        elif changes := list(_differences(self.settings(stage), settings, "")):
+            return
+        old = self.settings(stage)
+        # The fingerprint decides, since a file may be renamed. Its parts, where they were recorded, say what changed.
+        is_explained = "data_parts" in old and old["data"] != settings["data"]
+        unsaid = {"data" if is_explained else "data_parts": None}
+        changes = list(_differences(old | unsaid, settings | unsaid, ""))
+        changes = changes or list(_differences(old.get("data"), settings.get("data"), "data"))
+        if changes:
             raise DeixisError(
                 f"{self.stage(stage)} was started with other settings: {'; '.join(changes[:5])}. "
                 "Use those, or another --out"

@@ -1,62 +1,31 @@
 """Writing and reading a stage's checkpoints and models. Nothing in them depends on the number of ranks."""
 
-import shutil
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from deixis.model.checkpoint import WEIGHTS, Manifest, write_manifest
-from deixis.model.config import Settings, parse
-from deixis.model.errors import DeixisError
-from deixis.model.files import atomic_folder, read_json, write_json
+from deixis.model.files import atomic_folder, write_json
 from deixis.model.tensors import TensorReader, write_tensors
 from deixis.train import ranks
-from deixis.train.engine import MOMENTS, Engine
-
-
-class Progress(Settings):
-    steps_done: int = 0
-    best_step: int | None = None
-    best_score: float | None = None
-
-
-def newest_checkpoint(stage: Path) -> Path | None:
-    return max(stage.glob("checkpoint-*"), default=None)
-
-
-def best_model(stage: Path, step: int) -> Path:
-    return stage / f"best-{step:08d}"
+from deixis.train.checkpoints import MOMENTS, PROGRESS, Progress, prune, read_progress, write_checksums
+from deixis.train.engine import Engine
 
 
 def save_checkpoint(engine: Engine, stage: Path, progress: Progress) -> None:
-    folder = stage / f"checkpoint-{progress.steps_done:08d}"
     tensors = {WEIGHTS: engine.gather(), **{moment: engine.gather(moment) for moment in MOMENTS}}
-    _write(folder, tensors, {"progress.json": progress.model_dump()})
-    # Only now that the new one is whole.
-    if ranks.is_first():
-        prune(stage, progress)
-
-
-def prune(stage: Path, progress: Progress) -> None:
-    """Remove the checkpoints and best models that `progress` does not refer to."""
-    wanted = {stage / f"checkpoint-{progress.steps_done:08d}", best_model(stage, progress.best_step or 0)}
-    for folder in {*stage.glob("checkpoint-*"), *stage.glob("best-*")} - wanted:
-        shutil.rmtree(folder)
+    _write(stage / f"checkpoint-{progress.steps_done:08d}", tensors, {PROGRESS: progress.model_dump()}, write_checksums)
+    ranks.on_first(lambda: prune(stage))  # only now that the new one is whole
 
 
 def resume(engine: Engine, checkpoint: Path) -> Progress:
-    progress = parse(Progress, read_json(checkpoint / "progress.json"), checkpoint)
-    moments = {moment: TensorReader(checkpoint, moment) for moment in MOMENTS}
-    for moment, stored in moments.items():
-        if missing := engine.parameters.keys() - set(stored):
-            raise DeixisError(f"{checkpoint}: the optimizer's {moment} is missing for {min(missing)}")
+    progress = read_progress(checkpoint)
     engine.restore_weights(TensorReader(checkpoint, WEIGHTS))
-    engine.restore_moments(moments, progress.steps_done)
+    engine.restore_moments({moment: TensorReader(checkpoint, moment) for moment in MOMENTS}, progress.steps_done)
     return progress
 
 
@@ -65,14 +34,16 @@ def save_model(
 ) -> None:
     """The engine's weights, with those of `earlier` stages that this one left frozen."""
     carried = ((name, earlier[name]) for name in earlier if name not in engine.parameters and ranks.is_first())
-    _write(folder, {WEIGHTS: chain(engine.gather(), carried)}, notes, (manifest, run))
+    _write(
+        folder, {WEIGHTS: chain(engine.gather(), carried)}, notes, lambda draft: write_manifest(draft, manifest, run)
+    )
 
 
 def _write(
     folder: Path,
     tensors: Mapping[str, Iterable[tuple[str, Tensor]]],
     notes: Mapping[str, Any],
-    model: tuple[Manifest, Path] | None = None,
+    finish: Callable[[Path], None],
 ) -> None:
     if ranks.is_first():
         with atomic_folder(folder) as draft:
@@ -80,8 +51,7 @@ def _write(
                 write_tensors(draft, stem, some)
             for name, content in notes.items():
                 write_json(draft / name, content)
-            if model:
-                write_manifest(draft, *model)
+            finish(draft)
     else:
         deque(chain(*tensors.values()), maxlen=0)  # gathering needs every rank
-    dist.barrier()
+    ranks.on_first(lambda: None)

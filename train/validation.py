@@ -57,8 +57,10 @@ def _language_loss(engine: Engine, corpus: Corpus) -> dict[str, Score]:
     schedule = Schedule(counts, plan.recipe.batch, int(counts.sum()), seed=0)
     sampling = replace(engine.loader.sampling, masks=0, flips=False)
     loader = replace(engine.loader, records=corpus.validation, schedule=schedule, sampling=sampling)
-    steps = [engine.measure(batches) for batches in loader.steps(0, workers=0)]
+    steps = [engine.measure(step.batches) for step in loader.steps(0, workers=0)]
     labels = sum(step["labels"] for step in steps)
+    if not labels:  # all were too long
+        return {}
     return {
         "language_loss": Score(
             value=sum(step["language"] * step["labels"] for step in steps) / labels, count=int(labels)

@@ -17,7 +17,8 @@ from deixis.data.masks import check_mask, encode_mask
 from deixis.data.records import LabelledObject, Record, Split, clean, new_object, new_record
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_lines
-from deixis.model.image import MAX_PIXELS, Size
+from deixis.model.image import Size
+from deixis.model.limits import require_pixels
 from deixis.model.region import Region
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(clean)]
@@ -56,8 +57,8 @@ class Reading:
         self, origin: str, name: str | None, size: Sequence[int] | None = None, *, sized: bool = False
     ) -> Record:
         """A record for the image `name`. With `sized`, a size that the labels do not give is read from the image."""
-        if size and not 0 < size[0] * size[1] <= MAX_PIXELS:
-            raise DeixisError(f"an image has 1 to {MAX_PIXELS:,} pixels, not {size[0]} x {size[1]}")
+        if size:
+            require_pixels(*size)
         record = new_record(origin, name, size)
         if name is None:
             return record

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deixis.model.limits import require_pixels
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
@@ -18,6 +20,9 @@ class Camera:
     cy: float
     world_to_camera: np.ndarray  # [4, 4]
     distortion: tuple[float, ...] = (0, 0, 0, 0, 0)  # k1, k2, p1, p2, k3
+
+    def __post_init__(self) -> None:
+        require_pixels(self.width, self.height)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Camera":

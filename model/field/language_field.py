@@ -3,20 +3,23 @@
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from deixis.model import hub
 from deixis.model.config import Settings, parse
-from deixis.model.errors import DeixisError
+from deixis.model.errors import DeixisError, blame
 from deixis.model.field.camera import Camera
 from deixis.model.field.embedder import TextEmbedder
 from deixis.model.field.gaussians import RENDER_SIDE, Blend, Gaussians
 from deixis.model.files import atomic_folder, read_versioned_json, write_json
+from deixis.model.limits import MAX_QUERY_CHARACTERS, require_few
 from deixis.model.tensors import TensorReader, write_tensors
 
 FORMAT_VERSION = 1
@@ -27,6 +30,7 @@ _MIN_RELEVANCY = 0.6
 _RUNNER_UP_GAP = 0.15  # a region this much less similar than the best one is a different thing
 
 Point = tuple[float, float, float]
+_Four = tuple[float, float, float, float]
 
 
 class FieldRegion(Settings):
@@ -34,11 +38,22 @@ class FieldRegion(Settings):
     captions_by_view: dict[str, str]
 
 
+class _StoredCamera(Settings):
+    width: PositiveInt
+    height: PositiveInt
+    fx: PositiveFloat
+    fy: PositiveFloat
+    cx: float
+    cy: float
+    world_to_camera: tuple[_Four, _Four, _Four, _Four]
+    distortion: tuple[float, float, float, float, float]
+
+
 class _Description(Settings):
     format_version: int = FORMAT_VERSION
     embedder: str
     regions: list[FieldRegion]
-    cameras: dict[str, dict[str, object]]
+    cameras: dict[str, _StoredCamera] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -85,15 +100,18 @@ class LanguageField:
             members, weights, embeddings = stored["members"], stored["weights"], stored["embeddings"]
         except KeyError as name:
             raise DeixisError(f"{folder}: the tensor {name} is missing") from None
-        source = description.embedder
-        embedder = TextEmbedder(str((folder / source).resolve()) if hub.is_local(source) else source)
-        cameras = {name: Camera.from_json(camera) for name, camera in description.cameras.items()}
+        regions, lengths = len(description.regions), {len(one) for one in (*vars(gaussians).values(), members, weights)}
+        if len(embeddings) != regions or len(lengths) > 1 or not ((members >= 0) & (members < regions)).all():
+            raise DeixisError(f"{path}: it does not fit the tensors beside it")
+        embedder = TextEmbedder(hub.locate(description.embedder, folder, folder))
+        with blame(path):
+            cameras = {name: Camera.from_json(camera.model_dump()) for name, camera in description.cameras.items()}
         return cls(gaussians, members, weights, description.regions, embeddings, cameras, embedder)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         with atomic_folder(Path(folder)) as draft:
             source = hub.bundle(self.embedder.source, draft / "embedder")
-            cameras = {name: camera.to_json() for name, camera in self.cameras.items()}
+            cameras: dict[str, Any] = {name: camera.to_json() for name, camera in self.cameras.items()}
             embedder = "./embedder" if hub.is_local(source) else source
             write_json(
                 draft / "field.json",
@@ -136,6 +154,7 @@ class LanguageField:
         """For each region, its relevancy from 0 to 1, and whether it matches."""
         if not text.strip():
             raise DeixisError("the query is empty")
+        require_few(text, "characters of a query", MAX_QUERY_CHARACTERS)
         similarity = self.embeddings @ self.embedder([text])[0]
         relevancy = torch.sigmoid(_SHARPNESS * (similarity - self._baseline))
         return relevancy, (relevancy >= _MIN_RELEVANCY) & (similarity >= similarity.max() - _RUNNER_UP_GAP)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deixis.model.errors import DeixisError
 from deixis.model.field.camera import Camera
-from deixis.model.image import Size, load_image
+from deixis.model.image import Size, load_image, open_image
 from deixis.model.nets.sampler import farthest_points
 
 _MILLIMETRE = 1e-3
@@ -37,18 +37,13 @@ class View:
         """[height, width] in metres at `size`; 0 where there is no reading."""
         if self.depth_path is None:
             return torch.zeros(size[::-1])
-        try:
-            with Image.open(self.depth_path) as file:
-                if not file.mode.startswith("I"):
-                    raise DeixisError(
-                        f"{self.depth_path}: depth is a 16-bit image in millimetres, not of mode {file.mode}"
-                    )
-                # A phone's depth has fewer pixels than its colour, but must show the same view.
-                if abs(file.width / file.height * self.camera.height / self.camera.width - 1) > 0.02:
-                    raise DeixisError(f"{self.depth_path}: its shape {file.size} does not match {self.camera.size}")
-                depth = np.asarray(file).astype(np.float32) * _MILLIMETRE
-        except OSError as error:
-            raise DeixisError(f"{self.depth_path}: cannot read the depth: {error}") from None
+        with open_image(self.depth_path) as file:
+            if not file.mode.startswith("I"):
+                raise DeixisError(f"depth is a 16-bit image in millimetres, not of mode {file.mode}")
+            # A phone's depth has fewer pixels than its colour, but must show the same view.
+            if abs(file.width / file.height * self.camera.height / self.camera.width - 1) > 0.02:
+                raise DeixisError(f"its shape {file.size} does not match {self.camera.size}")
+            depth = np.asarray(file).astype(np.float32) * _MILLIMETRE
         # Depth carried over from another sensor has thin gaps between its readings.
         distance, nearest = ndimage.distance_transform_edt(depth == 0, return_indices=True)
         depth = np.where(distance <= _GAP_PIXELS, depth[tuple(nearest)], 0)

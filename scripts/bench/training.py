@@ -109,7 +109,7 @@ class _Work:
         network.add_lora(LORA)
         settings = EngineSettings(cache_gb=0, precision=self.setup.precision)
         engine = Engine(network, plan, self.corpus, settings, self.setup.folder)
-        steps = [(values, now()) for values in engine.train(0, plan.schedule.steps, lambda _: 1)]
+        steps = [(values, now()) for values, _ in engine.train(0, plan.schedule.steps, lambda _: 1)]
         engine.close()
         del network
         logged = [values for values, _ in steps[-self.setup.steps :]]
