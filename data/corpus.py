@@ -1,7 +1,7 @@
 """A recipe's data, prepared once as a memory-mapped `datasets` table: mixed, split by image, and free of leaks."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,10 +14,11 @@ from datasets.arrow_writer import ArrowWriter
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from deixis.data import demo
+from deixis.data.former_fingerprint import former_files
 from deixis.data.identity import ImageSet
 from deixis.data.images import ImageFinder, opens
 from deixis.data.records import SCHEMA, Record, new_record
-from deixis.data.sources import Source, find_labels, merge_records
+from deixis.data.sources import Labels, Source, find_labels, merge_records
 from deixis.data.tasks import count_available
 from deixis.model.config import Settings
 from deixis.model.errors import DeixisError
@@ -35,6 +36,7 @@ class SourceSettings(Settings):
 
 
 Sources = list[Annotated[SourceSettings, BeforeValidator(lambda one: {"path": one} if isinstance(one, str) else one)]]
+Groups = dict[str, list[tuple[Source, float]]]  # by role, each source with its weight
 
 
 class DataSettings(Settings):
@@ -89,9 +91,8 @@ def prepare_corpus(settings: DataSettings, folder: Path, tower_side: int) -> Pat
     """Read and check the labels unless `folder` already holds them. The result is for `Corpus.open`."""
     if not settings.train:
         raise DeixisError("this recipe has no data of its own; pass --data with a label file or a folder")
-    groups = {role: _sources(settings, role, folder) for role in ("train", "validation", "evaluation")}
-    contents = {role: [(_hash_source(source), weight) for source, weight in group] for role, group in groups.items()}
-    fingerprint = _hash(contents, settings.model_dump_json(exclude={*groups, "images", "classes"}))
+    groups = _groups(settings, folder)
+    fingerprint, parts = _fingerprint(settings, groups, Labels.files)
     prepared = folder / f"table-{_hash(fingerprint, groups, tower_side, _TABLE_VERSION)}"
     if prepared.exists():
         return prepared
@@ -99,12 +100,6 @@ def prepare_corpus(settings: DataSettings, folder: Path, tower_side: int) -> Pat
     unreadable: list[str] = []
     train, weights, validation, removed = _split(settings, groups, unreadable)
     validation = [record for record in validation if opens(record, unreadable)]  # now, and not hours into the run
-    parts = settings.model_dump(exclude={*groups, "images", "classes"})
-    for role, group in groups.items():
-        hashes = zip(group, contents[role], strict=True)
-        parts[role] = {
-            source.labels.path.name: f"{digest:.8} x {weight}" for (source, _), ((digest, _), weight) in hashes
-        }
     notes: dict[str, Any] = {"parts": parts, "unreadable": unreadable, "removed": removed}
     notes["fingerprint"] = _hash(fingerprint, len(unreadable)) if unreadable else fingerprint
     repeats = np.array(weights) * _balance(train, settings.balance)
@@ -116,6 +111,15 @@ def prepare_corpus(settings: DataSettings, folder: Path, tower_side: int) -> Pat
         write_json(draft / "images.json", ImageSet().add(train).to_json())
         write_json(draft / "corpus.json", notes)
     return prepared
+
+
+def former_fingerprint(settings: DataSettings, folder: Path) -> str:
+    """What release 0.1 made of the same data."""
+    return _fingerprint(settings, _groups(settings, folder), former_files)[0]
+
+
+def _groups(settings: DataSettings, folder: Path) -> Groups:
+    return {role: _sources(settings, role, folder) for role in ("train", "validation", "evaluation")}
 
 
 def _sources(settings: DataSettings, role: str, folder: Path) -> list[tuple[Source, float]]:
@@ -131,12 +135,22 @@ def _sources(settings: DataSettings, role: str, folder: Path) -> list[tuple[Sour
     return list(dict.fromkeys(sources))
 
 
-def _hash_source(source: Source) -> tuple[str, str | None]:
-    return hash_files([*source.labels.files(), *filter(None, [source.classes])]), source.labels.split
+def _fingerprint(
+    settings: DataSettings, groups: Groups, files: Callable[[Labels], list[Path]]
+) -> tuple[str, dict[str, Any]]:
+    """And its parts: each setting, and each label file's hash with its weight."""
+    elsewhere = {*groups, "images", "classes"}
+    parts, contents = settings.model_dump(exclude=elsewhere), {}
+    for role, group in groups.items():
+        hashes = [hash_files([*files(source.labels), *filter(None, [source.classes])]) for source, _ in group]
+        pairs = list(zip(group, hashes, strict=True))
+        contents[role] = [((digest, source.labels.split), weight) for (source, weight), digest in pairs]
+        parts[role] = {source.labels.path.name: f"{digest:.8} x {weight}" for (source, weight), digest in pairs}
+    return _hash(contents, settings.model_dump_json(exclude=elsewhere)), parts
 
 
 def _split(
-    settings: DataSettings, groups: dict[str, list[tuple[Source, float]]], unreadable: list[str]
+    settings: DataSettings, groups: Groups, unreadable: list[str]
 ) -> tuple[list[Record], list[float], list[Record], int]:
     """Training records with their weights, validation records, and how many records a leak removed."""
     by_weight: dict[float, list[Record]] = {}

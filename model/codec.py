@@ -57,13 +57,11 @@ class Codec:
         mentions: list[Mention] = []
         characters = 0
         for number, turn in enumerate(conversation):
-            characters += _characters(turn)
+            characters += max(_characters(turn), CHARACTERS_A_TOKEN)  # no turn is less than a token
             if characters > CHARACTERS_A_TOKEN * self.max_tokens:
                 if number and finished:
                     break
-                raise DeixisError(
-                    f"the conversation has {characters:,} characters; the limit is {self.max_tokens} tokens"
-                )
+                raise DeixisError(f"the conversation is far longer than the limit of {self.max_tokens} tokens")
             text += self.template.before_question if number else ""
             text = (
                 write_parts(text, turn.question, size, self.style, self._escape, self.bins)
@@ -113,8 +111,6 @@ class Codec:
         return list(zip(starts, ends, strict=False))
 
     def _tokenize(self, text: str) -> Any:
-        # Bytes of a command line that are not UTF-8 arrive as surrogates, which a tokenizer refuses.
-        text = text.encode(errors="replace").decode()
         has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return self.tokenizer(text, add_special_tokens=not has_bos, return_offsets_mapping=True, verbose=False)
 

@@ -177,7 +177,7 @@ class GroundedModel:
         seen, network = self.encode(image), self.network
         use_tiles = network.config.tiles if tiles is None else tiles
         sides = tile_sides(seen.size, network.tower.prepare.side) if use_tiles else []
-        kept = search_tiles(lambda window: self._locate(seen.tile(window), phrases, threshold), seen.size, sides)
+        kept = search_tiles(lambda window: self.detect(seen.tile(window), phrases, threshold), seen.size, sides)
 
         # SAM is the larger cost, so it runs only for what was kept, and for all of a tile's phrases together.
         by_window: dict[Window, list[tuple[int, Detection]]] = {}
@@ -273,7 +273,9 @@ class GroundedModel:
                 )
         return answers
 
-    def _locate(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Detection]]:
+    @torch.no_grad()
+    def detect(self, seen: EncodedImage, phrases: list[str], threshold: float | None) -> list[list[Detection]]:
+        """Each phrase's boxes in one picture, without masks."""
         network, conversations = self.network, [[locate_turn(phrase.strip())] for phrase in phrases]
         found = []
         if network.config.style == "text":
@@ -287,7 +289,7 @@ class GroundedModel:
         for row, embeddings in self._rows(seen, conversations):
             attend = plan_attention(row.layout, self.attention, network.dtype, network.device)
             states = network.states(embeddings, row.layout, attend, row.seg_slots)
-            found += self._detect(seen, states, row.phrases, threshold)
+            found += self._read_head(seen, states, row.phrases, threshold)
         return found
 
     def _read_reply(self, seen: EncodedImage | None, answer: Answer) -> Reply:
@@ -306,7 +308,7 @@ class GroundedModel:
                 found.append([Detection(box, answer.confidence) for box in boxes])
         elif ranges:
             phrases = [answer.ids[start:end] for start, end in ranges]
-            found = self._detect(seen, torch.stack(answer.seg_states), phrases, None)
+            found = self._read_head(seen, torch.stack(answer.seg_states), phrases, None)
 
         text = "".join(pieces)
         margin = len(text) - len(text.lstrip())
@@ -317,7 +319,7 @@ class GroundedModel:
                 groundings.append(Grounding(phrase, (start, start + len(phrase)), seen.outline(detections)))
         return Reply(text.strip(), groundings)
 
-    def _detect(
+    def _read_head(
         self, seen: EncodedImage, states: Tensor, phrases: list[list[int]], threshold: float | None
     ) -> list[list[Detection]]:
         images = torch.zeros(len(phrases), dtype=torch.long)

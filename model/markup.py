@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from deixis.model.image import Box, Size
@@ -21,7 +20,9 @@ _MARK = re.compile(r"\bmark (\d{1,4})\b", re.IGNORECASE)
 def escaper(tokenizer: Any) -> Callable[[str], str]:
     """A function that keeps `tokenizer` from finding its control tokens in a text."""
     controls = "|".join(re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return partial(re.compile(f"(?={controls})(.)").sub, rf"\1{BREAK}")
+    starts = re.compile(f"(?={controls})(.)")
+    # Bytes of a command line that are not UTF-8 arrive as surrogates, which a tokenizer refuses.
+    return lambda text: starts.sub(rf"\1{BREAK}", text.encode(errors="replace").decode())
 
 
 def write_coordinates(pixels: Sequence[float], size: Size, bins: int = BINS) -> str:

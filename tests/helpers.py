@@ -80,23 +80,34 @@ def read_row(network, items, finished=True, backend="sdpa"):
     return row, features, network.states(embeddings, row.layout, attend)
 
 
-def shell(command, check=True, timeout=600, cwd=ROOT):
+def environment():
     """With this Python's programs first on the path, and without the variables of this process's own rank."""
     hidden = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    kept = {name: value for name, value in os.environ.items() if name not in hidden}
+    return kept | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{kept['PATH']}"}
+
+
+def shell(command, check=True, timeout=600, cwd=ROOT):
     done = subprocess.run(
-        command, shell=True, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout
+        command, shell=True, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=timeout
     )
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done
 
 
+def start(command, log=None):
+    """In the background, as the leader of a process group."""
+    command = f"exec env {command}" + (f" > {log} 2>&1" if log else "")
+    return subprocess.Popen(command, shell=True, cwd=ROOT, env=environment(), start_new_session=True)
+
+
+def launcher(ranks):
+    """Several ranks are always CPU ranks."""
+    return f"{'CUDA_VISIBLE_DEVICES= ' * (ranks > 1)}deepspeed --num_gpus {ranks} --master_port {free_port()}"
+
+
 def launch(arguments, out, ranks=1, **options):
-    """Through the real launcher. Several ranks are always CPU ranks."""
-    cpu = "CUDA_VISIBLE_DEVICES= " if ranks > 1 else ""
-    launcher = f"{cpu}deepspeed --num_gpus {ranks} --master_port {free_port()}"
-    return shell(f"{launcher} {arguments} --out {shlex.quote(str(out))}", **options)
+    return shell(f"{launcher(ranks)} {arguments} --out {shlex.quote(str(out))}", **options)
 
 
 def weights(folder):

@@ -11,7 +11,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, logged
+from helpers import ROOT, logged, picture
 
 from deixis.model import DeixisError, GroundedModel, LanguageField, Region
 
@@ -48,6 +48,21 @@ def test_a_run_of_format_1_resumes_as_it_would_have(train, stored, expected):
     stage = train("ground refer", stored / "run", *expected["overrides"]) / "stage4_refer"
     assert logged(stage) == pytest.approx(expected["losses"], rel=2e-3)
     assert json.loads((stage / "model/training.json").read_text())[-1]["steps"] == expected["kept_step"]
+
+
+def test_a_run_of_format_1_on_a_folder_of_labels_resumes(train, tmp_path):
+    for name, text in {"labels/a.txt": "0 0.5 0.5 0.4 0.4", "classes.txt": "dog", "notes.md": "mine"}.items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(text)
+    (tmp_path / "data/images").mkdir()
+    picture().save(tmp_path / "data/images/a.png")
+    train("ground", tmp_path / "run", "engine.stop_after=1", data=[tmp_path / "data"])
+    # As release 0.1 recorded this folder, with the notes in its hash.
+    edit(
+        tmp_path / "run/stage2_ground/settings.json",
+        lambda it: (it.pop("data_parts"), it.update(data="dce24fc9b1d77ff0")),
+    )
+    assert (train("ground", tmp_path / "run", data=[tmp_path / "data"]) / "stage2_ground/model").exists()
 
 
 def test_a_field_of_format_1_gives_what_it_gave(stored, expected):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from deixis.data import demo
-from deixis.data.corpus import Corpus, prepare_corpus
+from deixis.data.corpus import Corpus, former_fingerprint, prepare_corpus
 from deixis.data.nerfstudio import read_nerfstudio
 from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read_manifest
 from deixis.model.errors import DeixisError, blame
@@ -137,6 +137,8 @@ class Pipeline:
         has_progress = run.has_progress(stage)
         # A resumed stage keeps the commits that it began with, whatever the hub serves by now.
         settings["pinned"] = run.settings(stage)["pinned"] if has_progress else self._pins()
+        if has_progress and "data_parts" not in run.settings(stage):  # begun by release 0.1
+            settings["data"] = former_fingerprint(recipe.data, run.data)
         run.hold_to(stage, settings, has_progress)
         if run.model(stage).exists():
             checkpoints.prune(run.stage(stage), kept=0)

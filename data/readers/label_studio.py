@@ -93,7 +93,7 @@ def _read_task(reading: Reading, origin: str, name: str, results: list[_Result])
     labels = {one.id: one.labels for one in results if one.type == "labels"}
     for shape in shapes:
         names = shape.labels or labels.get(shape.id)
-        if not names or size is None:
+        if not (names and isinstance(names, list)) or size is None:
             raise DeixisError(f"result {shape.id} has no label")
         value = parse(_Value, shape.value, f"result {shape.id}")
         record["objects"] += [_read_shape(str(one), shape.type.removesuffix("labels"), value, size) for one in names]

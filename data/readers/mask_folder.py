@@ -3,14 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from scipy import ndimage
 
-from deixis.data.images import list_images, read_header
+from deixis.data.images import list_images
 from deixis.data.readers.reading import Reading, mark_absent, mask_object, split_of
 from deixis.data.readers.yolo import name_list
 from deixis.data.records import Record
 from deixis.model.errors import DeixisError
+from deixis.model.image import open_image
 
 _VOID = 255  # borders and unlabelled pixels, as in Pascal VOC
 _BACKGROUNDS = ("background", "unlabeled", "unlabelled", "bg")
@@ -50,8 +51,7 @@ def read_mask_folder(reading: Reading, _content: None) -> list[Record]:
 
 
 def _read_indices(path: Path, names: dict[int, str]) -> np.ndarray:
-    read_header(path)
-    with Image.open(path) as file:
+    with open_image(path) as file:
         if file.format != "PNG":
             raise DeixisError(f"a mask is a PNG, whose values are exact, not a {file.format}")
         pixels = np.asarray(ImageOps.exif_transpose(file)).astype(np.uint16)

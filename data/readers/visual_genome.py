@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, PositiveInt, RootModel
 
 from deixis.data.readers.reading import Reading, fit_box
 from deixis.data.records import Record, clean, new_object, size_of
@@ -34,15 +34,17 @@ class _Region(BaseModel):
 
 
 def read_visual_genome(reading: Reading, content: list[Any]) -> list[Record]:
-    images = {entry.get("image_id", entry.get("id")): entry for entry in read_json(reading.path.with_name(IMAGES))}
+    path = reading.path.with_name(IMAGES)
+    listed = parse(RootModel[list[dict[str, Any]]], read_json(path), path).root
+    images = {str(entry.get("image_id", entry.get("id"))): entry for entry in listed}
     records = []
     for number, raw in enumerate(content, start=1):
         regions = []
         with reading.entry(f"entry {number}") as origin:
             entry = parse(_Entry, raw)
-            if entry.id not in images:
+            if str(entry.id) not in images:
                 raise DeixisError(f"image {entry.id} is not in {IMAGES}")
-            image = parse(_Image, images[entry.id], IMAGES)
+            image = parse(_Image, images[str(entry.id)], IMAGES)
             records.append(reading.record(origin, image.url, (image.width, image.height)))
             records[-1]["coco_id"], regions = image.coco_id, entry.regions
         for raw_region in regions:

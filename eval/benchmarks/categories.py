@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from PIL import Image
 from pydantic import RootModel
 
@@ -114,10 +113,9 @@ class Categories(Benchmark):
         return {names[name.lower()]: phrase for name, phrase in given.items()}
 
 
-@torch.no_grad()
 def _last_ranked_score(model: "GroundedModel", image: Image.Image, phrases: list[str]) -> float:
     """That of the image's hundredth best instance. It is found without SAM, which would draw thousands of masks."""
-    scores = [one.score for some in model._locate(model.encode(image), phrases, 0) for one in some]
+    scores = [one.score for some in model.detect(model.encode(image), phrases, 0) for one in some]
     return min(heapq.nlargest(MAX_INSTANCES, scores), default=0)
 
 
