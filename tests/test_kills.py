@@ -1,5 +1,6 @@
 """Real signals, launchers and nodes. Most are slow: `pytest -m slow tests/test_kills.py`."""
 
+import json
 import os
 import random
 import signal
@@ -112,6 +113,21 @@ def test_uneven_ranks_finish_and_their_release_reloads(tmp_path, zero, tuning):
     release(tmp_path / "run", tmp_path / "release")
     assert_same(outputs(load(tmp_path / "release")), outputs(trained))
     assert all(tensor.numel() for tensor in weights(tmp_path / "release").values())
+
+
+@slow
+def test_a_rank_with_only_text_or_an_over_long_sample_keeps_step_with_the_other(tmp_path):
+    picture().save(tmp_path / "photo.png")
+    # The second question fits only until its image is expanded.
+    talks = [[{"from": "human", "value": text}, {"from": "gpt", "value": "!"}] for text in ("?", "x" * 60, "Hello")]
+    records = [{"image": "photo.png", "conversations": talk} for talk in talks[:2]] + [{"conversations": talks[2]}]
+    (tmp_path / "chat.json").write_text(json.dumps(records))
+    command = f"train/stage3_chat.py --recipe tiny --data {tmp_path}/chat.json data.validation_share=0 chat.batch=2"
+    command += " chat.samples=20 model.max_tokens=100 engine.max_skipped=0.5 engine.precision=fp32"
+    for ranks in (1, 2):
+        assert "the limit is 100" in launch(command, tmp_path / str(ranks), ranks, timeout=200).stderr
+    one, two = (tmp_path / name / "stage3_chat" for name in "12")
+    assert logged(two, "skipped_samples")[-1] == 5 and logged(two) == pytest.approx(logged(one), rel=2e-3)
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,10 @@
 import json
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from helpers import launch
+from PIL import Image, ImageDraw
 
 from deixis.data.sources import read_records
 from deixis.eval.scoring import score_record, summarise
@@ -60,3 +62,26 @@ def test_sixteen_coco_images_are_learned(real_data, tmp_path):
     print(len(mixed), swapped)
     assert len(mixed) >= 8 and swapped["mask_iou"]["value"] >= 0.7 and swapped["named"]["value"] >= 0.85
     assert scores["absent_rejected"]["value"] >= 0.8
+
+
+@pytest.mark.slow
+def test_a_folder_of_indexed_masks_is_learned_by_the_documented_command(photographs, tmp_path):
+    data, rng = tmp_path / "data", np.random.default_rng(0)
+    for folder in ("images", "masks"):
+        (data / folder).mkdir(parents=True)
+    (data / "classes.txt").write_text("token\ntile\n")
+    for name in ("coffee", "chelsea", "astronaut"):
+        image = Image.open(photographs / f"{name}.png").convert("RGB").resize((480, 360))
+        mask, (x, y, u, v) = Image.new("P", image.size), rng.integers(10, 110, 4).tolist()
+        for draw, colours in ((ImageDraw.Draw(image), ("teal", "purple")), (ImageDraw.Draw(mask), (1, 2))):
+            draw.ellipse((x, y, x + 110, y + 130), colours[0])
+            draw.rectangle((240 + u, 100 + v, 350 + u, 220 + v), colours[1])
+        mask.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0])
+        image.save(data / f"images/{name}.png")
+        mask.save(data / f"masks/{name}.png")
+    short = "data.validation_share=0 ground.samples=800 ground.batch=4 ground.masks_per_image=0 ground.flip=false"
+    launch(f"train/stage2_ground.py --recipe finetune --data {data} {short}", tmp_path / "run", timeout=3000)
+    model = GroundedModel.from_pretrained(tmp_path / "run/stage2_ground/model")
+    scores = summarise(score_record(model, record) for record in read_records(data))
+    print(scores)
+    assert scores["mask_iou"]["value"] >= 0.9

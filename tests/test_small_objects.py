@@ -70,7 +70,7 @@ def test_each_object_is_found_once_across_tiles_and_levels(network, monkeypatch)
         ]
         return [Instance(one.box, mask, one.score) for one, mask in zip(detections, crops, strict=True)]
 
-    monkeypatch.setattr(GroundedModel, "_locate", locate)
+    monkeypatch.setattr(GroundedModel, "detect", locate)
     monkeypatch.setattr(GroundedModel, "_outline", outline)
     boxes = [
         (0, 0, 6, 6),

@@ -125,10 +125,7 @@ def _read_row(reading: Reading, origin: str, row: dict[str, Any]) -> Record:
         located["size"],
         record["coco_id"] or located["coco_id"],
     )
-    record["absent"], record["partial"] = [*map(clean, record["absent"])], [*map(clean, record["partial"])]
-    texts = [text for one in record["objects"] for text in (*one["descriptions"], *one["expressions"])]
-    if not all(text.strip() for text in (*texts, *record["absent"], *record["partial"], *record["captions"])):
-        raise DeixisError("a name, caption, description or expression is empty")
+    record["absent"], record["partial"] = ([*filter(None, map(clean, record[key]))] for key in ("absent", "partial"))
     for one in record["objects"]:
         _check_object(one, record)
     for chat in record["chats"]:

@@ -63,7 +63,8 @@ class LlamaDecoder(Decoder):
 
         def run(hidden: Tensor, index: int) -> Tensor:
             block = self._blocks[index]
-            attended = attend(index, *before(block, hidden, cos, sin), block.scale)[0].transpose(0, 1).flatten(1)
+            query, key, value = before(block, hidden, cos, sin)
+            attended = attend(index, query, key, value, block.scale)[0].transpose(0, 1).flatten(1)
             if slots is not None and index == self.depth - 1:  # nothing reads the other tokens any more
                 return block.after_attention(hidden[slots], attended[slots])
             return after(block, hidden, attended)
