@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
-from helpers import launch, launcher, logged, start, weights
+from helpers import launch, launcher, logged, picture, start, weights
 from test_ranks import assert_same_training
 from test_release import assert_same, load, outputs
 
