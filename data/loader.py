@@ -94,14 +94,7 @@ class StepLoader(Dataset[Step]):
                 loaded += list(self._load(record, visit, faults))
             except DeixisError as error:
                 faults.append(Fault(f"{record['origin']}: {error}", visit.stop - visit.start))
-        rows: list[list[_Loaded]] = []
-        for one in sorted(loaded, key=lambda one: -len(one.group)):
-            fitting = (row for row in rows if sum(len(other.group) for other in (*row, one)) <= self.row_tokens)
-            if (row := next(fitting, None)) is None:
-                rows.append([one])
-            else:
-                row.append(one)
-        return Step([self._batch(row) for row in rows], faults)
+        return Step([self._batch(row) for row in _fill_rows(loaded, self.row_tokens)], faults)
 
     def cache_bytes(self) -> int:
         """The most that the feature cache could be asked to hold."""
@@ -147,6 +140,22 @@ class StepLoader(Dataset[Step]):
         return Batch(
             pack([one.group for one in loaded], self.codec, self.sampler), inputs, [one.origin for one in loaded]
         )
+
+
+def _fill_rows(loaded: list[_Loaded], limit: int) -> list[list[_Loaded]]:
+    """About equally long, since a short last row would leave a GPU waiting. Only a lone group may pass `limit`."""
+    rows: list[list[_Loaded]] = [
+        [] for _ in range(min(len(loaded), -(-sum(len(one.group) for one in loaded) // limit)))
+    ]
+    lengths = [0] * len(rows)
+    for one in sorted(loaded, key=lambda one: -len(one.group)):
+        if 0 < min(lengths) > limit - len(one.group):
+            rows.append([])
+            lengths.append(0)
+        shortest = lengths.index(min(lengths))
+        rows[shortest].append(one)
+        lengths[shortest] += len(one.group)
+    return rows
 
 
 def _unchanged(step: object) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,6 @@ from transformers import AttentionInterface
 
 from deixis.model.branches import Layout
 from deixis.model.config import Attention
-from deixis.model.devices import compiled
 from deixis.model.errors import DeixisError
 
 IMPLEMENTATION = "deixis_branches"
@@ -43,9 +43,9 @@ def plan_attention(layout: Layout, backend: Attention, dtype: torch.dtype, devic
     """Build the masks for one row once; every layer then calls the result. `layout` is on the CPU."""
     if backend == "flash" and layout.is_plain():
         return _flash(layout, device)
-    # FlexAttention must first be compiled, which only training repays.
+    # FlexAttention must first be compiled, which only training repays, and anew for a row of one block.
     can_flex = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if backend == "flex" or (backend != "sdpa" and can_flex and torch.is_grad_enabled()):
+    if backend == "flex" or (backend != "sdpa" and can_flex and torch.is_grad_enabled() and len(layout) > _FLEX_BLOCK):
         return _flex(layout, device)
     return _sdpa(layout, dtype, device)
 
@@ -74,8 +74,12 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, s
 
 def few_queries_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> Tensor:
     """For a decoding step. Heads that share `keys` [kv heads, span, d] count as further queries, and so in `bias`."""
-    folded = query.reshape(1, len(keys), -1, query.shape[3])
-    return _fused(folded, keys[None], values[None], bias, scale).reshape(query.shape)
+    folded = query.reshape(len(keys), -1, query.shape[3])
+    if not query.is_cuda:
+        return _fused(folded[None], keys[None], values[None], bias, scale).reshape(query.shape)
+    # The fused kernel would leave most of a GPU idle. Scores stay in fp32, as they do there.
+    scores = torch.bmm(folded, keys.mT, **({} if keys.dtype == torch.float32 else {"out_dtype": torch.float32}))
+    return (torch.add(bias, scores, alpha=scale).softmax(-1).to(values.dtype) @ values).reshape(query.shape)
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
@@ -108,13 +112,18 @@ def _sdpa(layout: Layout, dtype: torch.dtype, device: torch.device) -> Attend:
     return attend
 
 
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)
+
+
 def _flex(layout: Layout, device: torch.device) -> Attend:
     tokens = len(layout)
     # The kernel evaluates the rule over whole blocks, past the last token.
     padded = Layout(*(F.pad(one.int(), (0, -tokens % _FLEX_BLOCK), value=-1) for one in vars(layout).values()))
     padded = padded.to(device)
     blocks = create_block_mask(lambda _b, _h, q, k: padded[q].sees(padded[k]), None, None, tokens, tokens, device)
-    kernel: Any = compiled(flex_attention) if device.type == "cuda" else flex_attention
+    kernel: Any = _compiled_flex() if device.type == "cuda" else flex_attention
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return kernel(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True)

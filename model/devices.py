@@ -35,8 +35,15 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled once for rows of every length."""
-    return torch.compile(function, dynamic=True)
+    """Its tensor arguments have tokens first. That axis alone may vary, since fixed ones make much faster kernels."""
+    kernel = torch.compile(function)
+
+    def for_any_length(*arguments: Any) -> Any:
+        for tensor in filter(torch.is_tensor, arguments):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return kernel(*arguments)
+
+    return for_any_length
 
 
 def cast_weights(module: torch.nn.Module, dtype: torch.dtype) -> None:

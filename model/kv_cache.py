@@ -21,6 +21,8 @@ class KeyValueCache:
         self._stores: dict[int, Tensor] = {}  # by layer: [2, kv heads, capacity, d]
 
     def grow(self, capacity: int) -> None:
+        """The last slot is for tokens that only fill a step, so it is given up. The others keep their tokens."""
+        self._labels[:, -1:] = _UNUSED
         # With zeros, since a masked NaN would still spread.
         more, self.capacity = capacity - self.capacity, capacity
         self._labels = F.pad(self._labels, (0, more), value=_UNUSED)
@@ -43,7 +45,9 @@ class KeyValueCache:
     def extend(self, new: Layout, slots: Tensor, span: int, dtype: torch.dtype) -> Attend:
         """Attention for `new` tokens, which are stored at `slots`, over the first `span` slots."""
         self._labels.index_copy_(1, slots, new.stacked())
-        biases = {1: attention_bias(new.mask(Layout(*self._labels[:, :span])), dtype)}
+        biases = {
+            1: attention_bias(new.mask(Layout(*self._labels[:, :span])), torch.float32 if slots.is_cuda else dtype)
+        }
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._stores[layer]

@@ -1,6 +1,7 @@
 """The language model's side of decoding: read a row, then take one token in each of its branches at a time."""
 
 import threading
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ class Stepper:
         self._used += len(ids)
         self._reserve(self._used)
         inputs, network = torch.cat([ids[None], slots[None], layout.stacked()]), self.network
-        if not (network.is_frozen and network.device.type == "cuda" and network.decoder.can_be_graphed):
+        if not self._uses_graphs:
             return self._run(inputs.to(network.device), self._used)
 
         # Copies of the first branch fill the graph's width. They write to the last slot, which nothing reads.
@@ -66,13 +67,22 @@ class Stepper:
         return network.states(network.embed_ids(ids), layout, self._cache.extend(layout, slots, span, network.dtype))
 
     def _capture(self, inputs: Tensor, span: int) -> _Graph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs.device)
-        pool = next((earlier.graph.pool() for earlier in self._graphs.values()), None)
+        graph, pool = torch.cuda.CUDAGraph(), next((earlier.graph.pool() for earlier in self._graphs.values()), None)
         with torch.cuda.device(inputs.device):
-            self._run(inputs, span)  # libraries set themselves up in their first call, which cannot be captured
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                self._run(inputs, span)  # libraries set themselves up in a stream's first call, which no graph can hold
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                 states = self._run(inputs, span)
         return _Graph(graph, inputs, states)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.network.device)
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return self.network.is_frozen and self.network.device.type == "cuda" and self.network.decoder.can_be_graphed
 
     def _reserve(self, slots: int) -> None:
         if _round_up(slots) >= self._cache.capacity:

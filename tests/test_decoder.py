@@ -1,11 +1,13 @@
 """The fast paths through the language model, each beside its plain reference."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from helpers import as_if_trained, needs_cuda, picture, read_row
+from peft import LoraConfig, inject_adapter_in_model
 from test_branches import ITEMS
 
 from deixis.model import DeixisError, GroundedModel, Region
@@ -14,7 +16,7 @@ from deixis.model.branches import Layout
 from deixis.model.checkpoint import merge_lora
 from deixis.model.nets.decoder import Decoder, LlamaDecoder, choose_decoder
 from deixis.model.stepper import Stepper
-from deixis.train.memory import blocks_to_recompute
+from deixis.train.memory import blocks_to_recompute, choose_row_tokens
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -39,8 +41,12 @@ def run(decoder, embeddings, slots=None):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_the_llama_decoder_equals_transformers_in_values_and_gradients(family):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_llama_decoder_equals_transformers_in_values_and_gradients(family, adapted):
     language, slots = language_model(family), torch.tensor([8, 2, 13, 2])
+    if adapted:
+        inject_adapter_in_model(LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False), language)
+        language.requires_grad_()
     embeddings = torch.randn(14, 32, requires_grad=True)
     lean, inputs = choose_decoder(language), [embeddings, *language.layers.parameters()]
     assert isinstance(lean, LlamaDecoder)
@@ -49,6 +55,7 @@ def test_the_llama_decoder_equals_transformers_in_values_and_gradients(family):
     weights = torch.randn_like(plain)
     gradients = (torch.autograd.grad(one, inputs, weights) for one in (fast, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    merge_lora(SimpleNamespace(language=language))
     lean.freeze()
     with torch.no_grad():
         torch.testing.assert_close(run(lean, embeddings, slots), plain)
@@ -74,10 +81,28 @@ def test_only_the_chosen_blocks_are_recomputed_and_gradients_stay(family, reentr
 def test_less_memory_recomputes_more_blocks(network):
     counts = [blocks_to_recompute(network, 1000, 100, free) for free in (1e9, 3e7, 2.5e7, 0)]
     assert counts == [0, 0, 1, 2]
+    plenty, some, none = (choose_row_tokens(network, free, with_heads=False) for free in (1e12, 1e8, 0))
+    assert (plenty, none) == (4096, 2048) and none < some < plenty
+    assert not blocks_to_recompute(network, some, some // 3, 1e8)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_frozen_steps_equal_one_pass_as_the_cache_grows_and_branches_end(any_network, device):
+def capture_on_cpu(stepper, inputs, span):
+    """Like a CUDA graph, it reads and writes fixed tensors, and is wrong once the cache has moved."""
+    states, capacity = stepper._run(inputs, span), stepper._cache.capacity
+
+    def replay():
+        assert stepper._cache.capacity == capacity
+        states.copy_(stepper._run(inputs, span))
+
+    return SimpleNamespace(graph=SimpleNamespace(replay=replay), inputs=inputs, states=states)
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "cpu, padded as for graphs"])
+def test_frozen_steps_equal_one_pass_as_the_cache_grows_and_branches_end(any_network, device, monkeypatch):
+    if "graphs" in device:
+        device = "cpu"
+        monkeypatch.setattr(Stepper, "_uses_graphs", True)
+        monkeypatch.setattr(Stepper, "_capture", capture_on_cpu)
     network, device = any_network, torch.device(device)
     network.place(device, torch.float32, torch.float32)
     lengths = [300, 40, 170]

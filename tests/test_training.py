@@ -96,6 +96,7 @@ def plain_losses(train, tmp_path_factory):
         "{zero: 2, row_tokens: 1, offload_optimizer: true}",
         "{zero: 3, row_tokens: 1, checkpoint_activations: true}",
         "{zero: 3, row_tokens: 1, offload_optimizer: true, offload_parameters: true}",
+        pytest.param("{compile: true, checkpoint_activations: true}", marks=pytest.mark.slow),
     ],
 )
 def test_engine_settings_do_not_change_what_is_learned(train, tmp_path, plain_losses, engine):

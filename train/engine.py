@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from deixis.model.nets.frozen import freeze_linears
 from deixis.model.network import GroundedNetwork
 from deixis.train import ranks
 from deixis.train.checkpoints import MOMENTS
-from deixis.train.memory import blocks_to_recompute, free_gpu_bytes
+from deixis.train.memory import DEFAULT_ROW, blocks_to_recompute, choose_row_tokens, free_gpu_bytes
 from deixis.train.objective import COUNTS, DIVISORS, Objective, count_work
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import EngineSettings
@@ -70,6 +71,9 @@ class Engine:
             for shard in group["params"]:
                 moments = {moment: torch.zeros_like(shard) for moment in MOMENTS}
                 self._optimizer.state[shard] = {"step": shard.new_zeros(()), **moments}
+        if device.type == "cuda" and not settings.row_tokens:
+            longest = choose_row_tokens(network, self._free_bytes(), plan.uses_head)
+            self.loader = replace(self.loader, row_tokens=min(ranks.gather(longest)))
         self.set_training(True)
 
     def set_training(self, training: bool) -> None:
@@ -165,6 +169,7 @@ class Engine:
     def close(self) -> None:
         self._engine.destroy()
         vars(self).clear()
+        torch.compiler.reset()  # or the stages' variants would add up to its limit, past which it stops compiling
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -172,10 +177,13 @@ class Engine:
         network, wanted = self.network, self.settings.checkpoint_activations
         if wanted != "auto" or network.device.type != "cuda" or not torch.is_grad_enabled():
             return network.decoder.depth * (wanted is True)
-        gradients = self._trained_values * network.dtype.itemsize
-        free = free_gpu_bytes(network.device) - gradients / (1 if self.settings.zero == 1 else ranks.count())
-        rows = (batch.row for batch in batches)
+        free, rows = self._free_bytes(), (batch.row for batch in batches)
         return max((blocks_to_recompute(network, len(row.ids), len(row.labels), free) for row in rows), default=0)
+
+    def _free_bytes(self) -> float:
+        """For activations: what the GPU has free between steps, less the gradients to come."""
+        gradients = self._trained_values * self.network.dtype.itemsize
+        return free_gpu_bytes(self.network.device) - gradients / (1 if self.settings.zero == 1 else ranks.count())
 
     def _scatter(self, parameter: Tensor, value: Tensor, moment: str | None) -> None:
         if self.settings.zero == 3:
@@ -211,7 +219,7 @@ class Engine:
             codec=network.codec,
             sampler=network.config.sampler,
             feeds=feeds,
-            row_tokens=self.settings.row_tokens,
+            row_tokens=self.settings.row_tokens or DEFAULT_ROW,
             rank=ranks.rank(),
             ranks=ranks.count(),
         )
@@ -221,14 +229,15 @@ class Engine:
         # Buckets are allocated whole, and their default of 500 million values dwarfs adapters and heads.
         bucket = min(200_000_000, self._trained_values)
         sharding: dict[str, Any] = {"stage": settings.zero, "reduce_bucket_size": bucket}
-        sharding["overlap_comm"] = on_gpu and settings.zero > 1
+        sharding["overlap_comm"] = on_gpu and settings.zero > 1 and ranks.count() > 1
         offloads = {"offload_optimizer": settings.offload_optimizer, "offload_param": settings.offload_parameters}
         sharding |= {key: {"device": "cpu", "pin_memory": on_gpu} for key, wanted in offloads.items() if wanted}
         return {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # the number of rows varies from step to step
             "gradient_clipping": self.plan.recipe.clip,
-            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+            # Its own check would wait for the GPU once for each tensor; the gradients' norm tells the same.
+            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
             "zero_optimization": sharding,
             "zero_force_ds_cpu_optimizer": False,
         }

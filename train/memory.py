@@ -1,4 +1,4 @@
-"""How many of the language model's blocks must be recomputed for a row to fit the GPU."""
+"""Fitting a GPU's memory: how long a row may be, and how many of the language model's blocks are recomputed."""
 
 import math
 
@@ -6,9 +6,19 @@ import torch
 
 from deixis.model.network import GroundedNetwork
 
+DEFAULT_ROW, _SHORTEST_ROW, _LONGEST_ROW = 4096, 2048, 16384
+_IMAGES_A_ROW = 28  # for what the encoders and heads need, which grows with images and not with tokens
 # The rest is for what the estimate leaves out: the encoders, SAM, the heads, and gaps between allocations.
 _USABLE_SHARE = 0.8
 _BYTES_A_LOGIT = 12  # in bf16 and fp32, and their gradients
+
+
+def choose_row_tokens(network: GroundedNetwork, free_bytes: float, with_heads: bool) -> int:
+    """The longest row that needs nothing recomputed. A GPU waits for Python in each pass, so fewer are faster."""
+    images = _IMAGES_A_ROW // (2 if with_heads else 1)
+    longest = min(_LONGEST_ROW, max(DEFAULT_ROW, images * network.codec.image_tokens))
+    lengths = range(longest, _SHORTEST_ROW, -256)
+    return next((n for n in lengths if not blocks_to_recompute(network, n, n // 3, free_bytes)), _SHORTEST_ROW)
 
 
 def blocks_to_recompute(network: GroundedNetwork, tokens: int, labels: int, free_bytes: float) -> int:

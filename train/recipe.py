@@ -70,7 +70,7 @@ class EngineSettings(Settings):
     zero: Literal[1, 2, 3] = 2
     precision: Precision = "auto"
     attention: Attention = "auto"
-    row_tokens: PositiveInt = 4096  # one forward pass; a step accumulates as many as it needs
+    row_tokens: PositiveInt | None = None  # one forward pass; if unset, 4096, or on a GPU as many as fit
     checkpoint_activations: bool | Literal["auto"] = "auto"  # on a GPU, as many blocks as its memory asks for
     compile: bool | Literal["auto"] = "auto"  # on a GPU, unless zero is 3
     offload_optimizer: bool = False

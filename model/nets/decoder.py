@@ -56,20 +56,20 @@ class LlamaDecoder(Decoder):
         """`embeddings` may be several times as wide: the rest is added after the first blocks, as Qwen3-VL asks."""
         hidden, *later = embeddings.split(self.language.config.hidden_size, 1)
         cos, sin = (table[0, :, None] for table in self.language.rotary_emb(hidden, positions))
-        sin = torch.cat([-sin.chunk(2, -1)[0], sin.chunk(2, -1)[1]], -1)
+        cos, sin = cos.clone(), torch.cat([-sin.chunk(2, -1)[0], sin.chunk(2, -1)[1]], -1)
         training = torch.is_grad_enabled()
-        prepare: Any = compiled if self.compiles and training else lambda half: half
+        prepare: Any = compiled if self.compiles and training and len(hidden) > 1 else lambda half: half
         before, after = prepare(_Block.before_attention), prepare(_Block.after_attention)
 
         def run(hidden: Tensor, index: int) -> Tensor:
             block = self._blocks[index]
-            query, key, value = before(block, hidden, cos, sin)
+            query, key, value = (heads.transpose(0, 1)[None] for heads in before(block, hidden, cos, sin))
             attended = attend(index, query, key, value, block.scale)[0].transpose(0, 1).flatten(1)
             if slots is not None and index == self.depth - 1:  # nothing reads the other tokens any more
                 return block.after_attention(hidden[slots], attended[slots])
             return after(block, hidden, attended)
 
-        hidden = hidden.clone()  # a view would be compiled for apart
+        hidden = hidden.clone()  # or the first block, given a view, would be compiled apart
         for index in range(self.depth):
             recomputes = training and index < self._recomputed
             hidden = _recomputing(run, hidden, index, reentrant=self._reentrant) if recomputes else run(hidden, index)
@@ -90,20 +90,20 @@ class _Block:
         self.joined: dict[str, FrozenLinear] = {}
 
     def before_attention(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Query, key and value, [1, heads, tokens, d]. `sin` [tokens, 1, d] has its first half negated."""
+        """Query, key and value, [tokens, heads, d]. `sin` [tokens, 1, d] has its first half negated."""
         attention = self.layer.self_attn
         projected = self._project(attention, ("q_proj", "k_proj", "v_proj"), self.layer.input_layernorm(hidden))
         query, key, value = (one.unflatten(1, (-1, self.head_width)) for one in projected)
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
         query, key = (torch.addcmul(one * cos, _swap_halves(one), sin) for one in (query, key))
-        return query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+        return query, key, value
 
     def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         layer = self.layer
-        hidden = hidden + layer.self_attn.o_proj(attended)
+        hidden = hidden + _linear(layer.self_attn.o_proj, attended)
         gate, up = self._project(layer.mlp, ("gate_proj", "up_proj"), layer.post_attention_layernorm(hidden))
-        return hidden + layer.mlp.down_proj(layer.mlp.act_fn(gate) * up)
+        return hidden + _linear(layer.mlp.down_proj, layer.mlp.act_fn(gate) * up)
 
     def freeze(self) -> None:
         attention, mlp = self.layer.self_attn, self.layer.mlp
@@ -117,7 +117,17 @@ class _Block:
                 self.layer.set_submodule(name, fused)
 
     def _project(self, owner: nn.Module, names: Sequence[str], inputs: Tensor) -> Sequence[Tensor]:
-        return self.joined[names[0]].each(inputs) if self.joined else [getattr(owner, name)(inputs) for name in names]
+        if self.joined:
+            return self.joined[names[0]].each(inputs)
+        return [_linear(getattr(owner, name), inputs) for name in names]
+
+
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    if not hasattr(layer, "lora_A"):
+        return layer(inputs)
+    # PEFT would scale the adapter's wide output, where its narrow middle is enough.
+    narrow = layer.lora_A["default"](inputs) * layer.scaling["default"]
+    return layer.base_layer(inputs) + layer.lora_B["default"](narrow)
 
 
 def _recomputing(block: Callable[..., Tensor], hidden: Tensor, *more: Any, reentrant: bool) -> Tensor:

@@ -20,7 +20,6 @@ data:
 engine:
   zero: 2
   precision: bf16
-  row_tokens: 8192
   cache_gb: 0
   save_minutes: 30
 align:
