@@ -16,6 +16,7 @@ from deixis.eval.overlap import box_ious
 from deixis.eval.scoring import score_record, summarise
 from deixis.model import GroundedModel
 from deixis.model.compact_mask import CompactMask
+from deixis.model.encoded_image import EncodedImage
 from deixis.model.results import Detection, Instance
 from deixis.model.tiling import tile_windows
 
@@ -62,7 +63,7 @@ def test_each_object_is_found_once_across_tiles_and_levels(network, monkeypatch)
         masks = [CompactMask.of(pieces == piece) for piece in range(1, count + 1)]
         return [[Detection(one.window, 0.9) for one in masks if one.area**0.5 * 64 / max(seen.size) >= 4]]
 
-    def outline(_model, seen, detections):
+    def outline(seen, detections):
         white = np.array(seen.image)[..., 0] > 0
         crops = [
             CompactMask.of(white[y1:y2, x1:x2]).moved(x1, y1, seen.size)
@@ -71,7 +72,7 @@ def test_each_object_is_found_once_across_tiles_and_levels(network, monkeypatch)
         return [Instance(one.box, mask, one.score) for one, mask in zip(detections, crops, strict=True)]
 
     monkeypatch.setattr(GroundedModel, "detect", locate)
-    monkeypatch.setattr(GroundedModel, "_outline", outline)
+    monkeypatch.setattr(EncodedImage, "outline", outline)
     boxes = [
         (0, 0, 6, 6),
         (60, 60, 68, 68),
