@@ -1,5 +1,6 @@
 """Reading JSON, and writing files and folders that appear whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -87,7 +88,9 @@ def atomic(path: Path) -> Iterator[Path]:
         yield draft
         draft.replace(path)
     except OSError as error:
-        raise DeixisError(f"{path}: cannot write it: {error.strerror or error}") from None
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DeixisError(f"{path}: cannot write it: {error.strerror}") from None
     finally:
         _remove(draft)
 

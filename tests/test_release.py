@@ -45,7 +45,15 @@ def test_a_moved_release_gives_the_same_outputs_in_a_new_process_without_deepspe
     assert not imported
 
 
-@pytest.mark.parametrize("model", ["{}", "{backbone: 'tiny:llava'}", "{backbone: 'tiny:llama', tower: 'tiny:siglip'}"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "{}",
+        "{backbone: 'tiny:llava'}",
+        "{backbone: 'tiny:qwen3', image_side: 32}",
+        "{backbone: 'tiny:llama', tower: 'tiny:siglip'}",
+    ],
+)
 def test_a_merged_release_equals_its_adapters_and_trains_on(train, tmp_path, model):
     settings = [f"model={model}", "data.max_validation_images=0", "chat.samples=16", "refer.samples=16"]
     run = train("chat refer", tmp_path / "run", *settings)

@@ -29,8 +29,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 def _deepspeed_command() -> psutil.Process | None:
-    launcher = psutil.Process().parent()
-    return launcher.parent() if launcher and _LAUNCHER in launcher.cmdline() else None
+    try:
+        launcher = psutil.Process().parent()
+        return launcher.parent() if launcher and _LAUNCHER in launcher.cmdline() else None
+    except psutil.Error:  # the parent has gone, or is another user's
+        return None
 
 
 # The `deepspeed` command dies of SIGTERM without passing it on, so its ranks watch for its end.
