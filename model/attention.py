@@ -78,7 +78,7 @@ def few_queries_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Ten
     if not query.is_cuda:
         return _fused(folded[None], keys[None], values[None], bias, scale).reshape(query.shape)
     # The fused kernel would leave most of a GPU idle. Scores stay in fp32, as they do there.
-    scores = torch.bmm(folded, keys.mT, **({} if keys.dtype == torch.float32 else {"out_dtype": torch.float32}))
+    scores = folded @ keys.mT if keys.dtype == torch.float32 else torch.bmm(folded, keys.mT, out_dtype=torch.float32)
     return (torch.add(bias, scores, alpha=scale).softmax(-1).to(values.dtype) @ values).reshape(query.shape)
 
 
