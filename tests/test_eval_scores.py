@@ -42,13 +42,12 @@ def judge(serve):
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                prompts.append(
-                    json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
-                )
+                prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
+                prompts.append(prompt)
                 self.send_response(200)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
-                self.wfile.write(json.dumps({"choices": [{"message": {"content": decide(prompts[-1])}}]}).encode())
+                self.wfile.write(json.dumps({"choices": [{"message": {"content": decide(prompt)}}]}).encode())
 
         return ("--judge", "some-judge", "--endpoint", f"{serve(Handler)}/v1"), prompts
 
