@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from deixis.model.branches import Layout
 from deixis.model.config import Attention
+from deixis.model.devices import repays_compiling
 from deixis.model.errors import DeixisError
 
 IMPLEMENTATION = "deixis_branches"
@@ -44,8 +45,8 @@ def plan_attention(layout: Layout, backend: Attention, dtype: torch.dtype, devic
     if backend == "flash" and layout.is_plain():
         return _flash(layout, device)
     # FlexAttention must first be compiled, which only training repays, and anew for a row of one block.
-    can_flex = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if backend == "flex" or (backend != "sdpa" and can_flex and torch.is_grad_enabled() and len(layout) > _FLEX_BLOCK):
+    flex_pays = repays_compiling(device) and torch.is_grad_enabled() and len(layout) > _FLEX_BLOCK
+    if backend == "flex" or (backend != "sdpa" and flex_pays):
         return _flex(layout, device)
     return _sdpa(layout, dtype, device)
 

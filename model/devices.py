@@ -33,6 +33,11 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if reduced else torch.float32
 
 
+def repays_compiling(device: torch.device) -> bool:
+    """Whether it is a GPU from Ampere on, which the generated kernels and FlexAttention are made for."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Its tensor arguments have tokens first. That axis alone may vary, since fixed ones make much faster kernels."""

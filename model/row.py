@@ -11,7 +11,7 @@ from torch import Tensor
 from deixis.model.branches import Layout
 from deixis.model.codec import Codec, Tokens
 from deixis.model.config import SamplerSettings
-from deixis.model.conversation import Mention
+from deixis.model.conversation import Mention, Target
 from deixis.model.image import Size
 from deixis.model.nets.sampler import Geometry
 from deixis.model.region import Region
@@ -63,6 +63,11 @@ class Row:
     phrases: list[list[int]]  # the tokens of each mention
     seg_slots: Tensor
     seg_images: Tensor
+
+    @property
+    def targets(self) -> list[Target]:
+        """Of all mentions, joined."""
+        return [target for mention in self.mentions for target in mention.targets or ()]
 
 
 def pack(groups: Sequence[Group], codec: Codec, sampler: SamplerSettings) -> Row:

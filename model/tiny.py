@@ -23,8 +23,11 @@ _TEXT: dict[str, Any] = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 272,
+    "initializer_range": 0.1,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 258,
 }
-_TEXT |= {"initializer_range": 0.1, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
 _CHAT = (
     "<s>{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}<end_of_utterance>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

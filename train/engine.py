@@ -21,7 +21,7 @@ from deixis.data.feature_cache import EncoderFeed, FeatureCache
 from deixis.data.loader import Batch, Fault, StepLoader
 from deixis.data.tasks import Sampling
 from deixis.model.attention import check_backend
-from deixis.model.devices import choose_dtype
+from deixis.model.devices import choose_dtype, repays_compiling
 from deixis.model.errors import DeixisError
 from deixis.model.nets.frozen import freeze_linears
 from deixis.model.network import GroundedNetwork
@@ -55,7 +55,7 @@ class Engine:
         self.speedometer = Speedometer(network, ranks.count())
         for name in network.encoders.keys() - plan.rates.keys():
             freeze_linears(network.encoders[name])
-        can_compile = device.type == "cuda" and settings.zero < 3 and torch.cuda.get_device_capability() >= (8, 0)
+        can_compile = repays_compiling(device) and settings.zero < 3
         network.decoder.compiles = can_compile if settings.compile == "auto" else settings.compile
         self._recomputed = 0
 

@@ -33,8 +33,7 @@ _NO_LABEL = -1
 
 def count_work(batch: Batch) -> list[int]:
     """In the order of `COUNTS`."""
-    row = batch.row
-    targets = [target for mention in row.mentions for target in mention.targets or ()]
+    row, targets = batch.row, batch.row.targets
     masks = sum(target.mask is not None for target in targets)
     encoded = sum(one.pixels is not None for one in batch.inputs["tower"].values())
     return [len(row.labels), len(targets), masks, len(row.captions), len(row.ids), encoded]
@@ -118,8 +117,7 @@ class Objective(nn.Module):
     def _mask_losses(
         self, row: Row, features: Features, proposals: Proposals, boxes: list[Tensor], matching: Matching
     ) -> dict[str, Tensor]:
-        sam, device = self.network.sam, self.network.device
-        targets = [target for mention in row.mentions for target in mention.targets or ()]
+        sam, device, targets = self.network.sam, self.network.device, row.targets
         matched = set(matching.objects.tolist())  # all, unless a phrase has more objects than there are cells
         outlined = [index for index, target in enumerate(targets) if target.mask is not None and index in matched]
         best = torch.searchsorted(matching.objects, torch.tensor(outlined, dtype=torch.long))
