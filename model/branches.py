@@ -52,6 +52,11 @@ class Layout:
         """The token that follows each of these in its branch."""
         return replace(self, position=self.position + 1)
 
+    def two_way(self, start: int, tokens: int) -> "Layout":
+        """For masks alone: `tokens` positions from `start` count as one, so that those tokens all see each other."""
+        inside = (self.position >= start) & (self.position < start + tokens)
+        return replace(self, position=self.position.masked_fill(inside, start))
+
     def group_lengths(self) -> list[int]:
         return torch.unique_consecutive(self.group, return_counts=True)[1].tolist()
 

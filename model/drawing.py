@@ -11,7 +11,7 @@ from deixis.model.compact_mask import CompactMask
 from deixis.model.errors import DeixisError
 from deixis.model.files import atomic
 from deixis.model.region import Region
-from deixis.model.results import Grounding
+from deixis.model.results import Grounding, WordAttention
 
 Colour = tuple[int, int, int]
 _PALETTE: list[Colour] = [
@@ -24,6 +24,7 @@ _PALETTE: list[Colour] = [
     (255, 100, 40),
     (190, 230, 40),
 ]
+_PANEL_SIDE, _PANEL_COLUMNS, _PANEL_TITLE, _PANEL_GAP = 224, 6, 26, 4
 
 
 def draw_groundings(image: Image.Image, groundings: Sequence[Grounding], scores: bool = True) -> Image.Image:
@@ -74,6 +75,25 @@ def draw_heat(image: Image.Image, heat: np.ndarray, mask: np.ndarray) -> Image.I
     picture = Image.blend(image.convert("L").convert("RGB"), Image.fromarray(colours.astype(np.uint8)), 0.6)
     picture.paste("white", mask=Image.fromarray(_edge(mask, _stroke(picture))))
     return picture
+
+
+def draw_attention(image: Image.Image, attention: Sequence[WordAttention]) -> Image.Image:
+    """The image, and then a panel for each word, lit where it looked."""
+    size = tuple(max(1, round(length * _PANEL_SIDE / max(image.size))) for length in image.size)
+    small = image.convert("RGB").resize((size[0], size[1]))
+    dim, panels = small.point(lambda value: value // 5), [("", small)]
+    for one in attention:
+        strength = Image.fromarray((255 * one.map / max(float(one.map.max()), 1e-30)).astype(np.uint8))
+        panels.append((one.word, Image.composite(small, dim, strength.resize(small.size, Image.Resampling.BICUBIC))))
+    columns, font = min(len(panels), _PANEL_COLUMNS), ImageFont.load_default(0.7 * _PANEL_TITLE)
+    width, height = max(small.width, _PANEL_SIDE // 2) + _PANEL_GAP, small.height + _PANEL_TITLE
+    sheet = Image.new("RGB", (columns * width - _PANEL_GAP, -(-len(panels) // columns) * height), "white")
+    for index, (word, panel) in enumerate(panels):
+        cell = Image.new("RGB", (width, height), "white")  # which cuts off a long word
+        ImageDraw.Draw(cell).text((2, _PANEL_TITLE / 2), word[:60], "black", font, anchor="lm")
+        cell.paste(panel, (0, _PANEL_TITLE))
+        sheet.paste(cell, (index % columns * width, index // columns * height))
+    return sheet
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

@@ -1,12 +1,14 @@
 """Decoding all branches of a row together, one token each a step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from deixis.model.codec import Codec
+from deixis.model.network import GroundedNetwork
 from deixis.model.row import Row
 from deixis.model.stepper import Stepper
 
@@ -35,9 +37,14 @@ def generate(
     min_new_tokens: int = 0,
     grounded: bool = False,
     temperature: float = 0.0,
+    on_token: Callable[[Answer], None] | None = None,
 ) -> list[Answer]:
-    """One answer for each conversation of `row`. Markup is well formed, and appears only if `grounded`."""
+    """One answer for each conversation of `row`. Markup is well formed, and appears only if `grounded`.
+
+    `on_token` is called with an answer each time that it has grown.
+    """
     network, codec = stepper.network, stepper.network.codec
+    assert isinstance(network, GroundedNetwork)
     states = stepper.start(embeddings, row.layout, row.last_slots)
     layout, stops = row.layout[row.last_slots], [codec.stop, codec.tokenizer.eos_token_id]
     banned = _banned_tokens(codec, grounded).to(network.device)
@@ -61,6 +68,8 @@ def generate(
             answer.log_probability += log_probabilities[slot]
             if token not in stops:
                 answer.ids.append(token)
+                if on_token:
+                    on_token(answer)
                 phases[index] = _next_phase(phases[index], token, codec)
                 if len(answer.ids) < budgets[index] or phases[index] == _CLOSED or token == codec.seg:
                     going.append(slot)

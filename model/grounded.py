@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -24,14 +26,16 @@ from deixis.model.devices import choose_device, choose_dtype
 from deixis.model.drawing import draw_marks
 from deixis.model.encoded_image import EncodedImage
 from deixis.model.errors import DeixisError
+from deixis.model.explaining import explain_answer
 from deixis.model.generation import Answer, generate
 from deixis.model.image import ImageLike, load_image
 from deixis.model.limits import require_few
 from deixis.model.markup import read_boxes, read_marks
 from deixis.model.nets.sam import to_mask
 from deixis.model.network import GroundedNetwork
+from deixis.model.recognizer import Recognizer, Search, find_recognizer
 from deixis.model.region import Region
-from deixis.model.results import Detection, Grounding, Instance, Reply
+from deixis.model.results import Detection, Grounding, Instance, Label, Reply
 from deixis.model.row import Group, Row, pack
 from deixis.model.stepper import Stepper
 from deixis.model.tiling import Window, search_tiles, tile_sides
@@ -45,6 +49,7 @@ class GroundedModel:
 
     def __init__(self, network: GroundedNetwork, attention: Attention = "auto") -> None:
         self.network, self.attention = network, attention
+        self.folder: Path | None = None  # that it was loaded from
         self._latest: EncodedImage | None = None
         self._stepper = Stepper(network, attention)
 
@@ -62,7 +67,10 @@ class GroundedModel:
             raise DeixisError(
                 "name a checkpoint: this version ships none. `deixis quickstart` trains one into out/quickstart/release"
             )
-        return cls._placed(lambda dtype: load_network(find_model(source), dtype), device, precision, attention)
+        folder = find_model(source)
+        model = cls._placed(lambda dtype: load_network(folder, dtype), device, precision, attention)
+        model.folder = folder
+        return model
 
     @classmethod
     def from_base(cls, config: ModelConfig, precision: Precision = "auto") -> "GroundedModel":
@@ -102,29 +110,43 @@ class GroundedModel:
         max_new_tokens: int = 128,
         min_new_tokens: int = 0,
         temperature: float = 0.0,
+        explain: bool = False,
+        on_text: Callable[[str], None] | None = None,
     ) -> Reply:
         """Answer a question.
 
         `regions` fill the `<region>` placeholders of `history`'s questions and then of `question`, in order. With
         `grounded`, the answer outlines what it names. `marks` are numbered on the image from 1: the question may
         cite "mark 2", and each mark that the answer cites becomes a grounding. The answer goes on from
-        `answer_start`, which is part of its text.
+        `answer_start`, which is part of its text. With `explain`, the reply's `attention` says where each word
+        looked. `on_text` is called with the answer's text so far after each token; it must not call this model.
         """
+        if explain and image is None:
+            raise DeixisError("explain needs an image")
         seen = shown = self._look(image, grounded, bool(regions or marks))
         if seen and marks:
             shown = EncodedImage(self.network, draw_marks(seen.image, _regions(marks)))
         asked = [*(earlier for earlier, _ in history), question + GROUNDING_REQUEST * grounded]
         answers = [*([earlier] for _, earlier in history), [answer_start]]
         turns = [Turn(*pair) for pair in zip(fill_placeholders(asked, _regions(regions)), answers, strict=True)]
-        (answer,) = self.continue_turns(shown, [turns], max_new_tokens, grounded, temperature, min_new_tokens)
-        answer.ids[:0] = self.network.codec.encode_text(answer_start.rstrip(" "))
-        reply = self._read_reply(shown, answer)
+        codec = self.network.codec
+        given = codec.encode_text(answer_start.rstrip(" "))
+
+        def tell(so_far: Answer) -> None:
+            if on_text:  # a character of several tokens waits for its last
+                on_text(codec.decode(given + so_far.ids).rstrip("\ufffd").strip())
+
+        (answer,) = self.continue_turns(shown, [turns], max_new_tokens, grounded, temperature, min_new_tokens, tell)
+        reply = self._read_reply(shown, replace(answer, ids=given + answer.ids))
         if seen is None:
             return reply
         for index, (start, end) in read_marks(reply.text, len(marks)):
             instance = self._marked_instance(seen, marks[index], answer.confidence)
             reply.groundings.append(Grounding(reply.text[start:end], (start, end), [instance]))
-        return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span))
+        looks = (
+            explain_answer(self.network, *next(self._rows(shown, [turns])), answer.ids, reply.text) if explain else []
+        )
+        return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span), looks)
 
     @torch.no_grad()
     def chat_many(
@@ -201,6 +223,31 @@ class GroundedModel:
         answers = self.continue_turns(self.encode(image), conversations, max_new_tokens, min_new_tokens=min_new_tokens)
         return [self.network.codec.decode(answer.ids).strip() for answer in answers]
 
+    def recognize(
+        self, image: ImageLike, top_k: int = 10, region: Region | None = None, *, search: Search = "one-shot"
+    ) -> list[Label]:
+        """The likeliest names for what the image or one region of it shows, best first and without repeats."""
+        _regions([] if region is None else [region])
+        return self.recognizer.recognize(self.encode(image), top_k, region, search)
+
+    def ground_all(
+        self, image: ImageLike, top_k: int = 10, threshold: float | None = None, *, tiles: bool | None = None
+    ) -> list[Grounding]:
+        """`ground` for each label that `recognize` gives. One that cannot be outlined has no instances."""
+        self._require_grounding()
+        return self.ground(image, [label.text for label in self.recognize(image, top_k)], threshold, tiles=tiles)
+
+    @property
+    def can_recognize(self) -> bool:
+        return "recognizer" in vars(self) or find_recognizer(self.folder, self.network.config) is not None
+
+    @cached_property
+    def recognizer(self) -> Recognizer:
+        """Loaded on first use."""
+        if not (folder := find_recognizer(self.folder, self.network.config)):
+            raise DeixisError("this checkpoint cannot recognize: it has no recognizer; train/recognizer.py trains one")
+        return Recognizer.load(folder, self.network)
+
     def encode(self, image: ImageLike) -> EncodedImage:
         """The image with its encodings, which are kept until another image comes."""
         picture, latest = load_image(image), self._latest
@@ -255,6 +302,7 @@ class GroundedModel:
         grounded: bool = False,
         temperature: float = 0.0,
         min_new_tokens: int = 0,
+        on_token: Callable[[Answer], None] | None = None,
     ) -> list[Answer]:
         """The tokens that follow each conversation's last question."""
         if not temperature >= 0 or max_new_tokens < 1:
@@ -270,6 +318,7 @@ class GroundedModel:
                     min_new_tokens=min_new_tokens,
                     grounded=grounded,
                     temperature=temperature,
+                    on_token=on_token,
                 )
         return answers
 

@@ -52,9 +52,34 @@ class Grounding:
 
 
 @dataclass(frozen=True)
+class Label:
+    text: str
+    score: float  # its probability among all labels, which sum to 1
+
+    def summary(self) -> dict[str, Any]:
+        return {"text": self.text, "score": float(f"{self.score:.4g}")}
+
+
+@dataclass(frozen=True, eq=False)
+class WordAttention:
+    word: str
+    map: np.ndarray = field(repr=False)  # float [rows, columns] of equal cells over the whole image; it sums to 1
+
+    def peak(self, size: Size) -> tuple[float, float]:
+        """x, y of the middle of the strongest cell, in an image of `size`."""
+        (rows, columns), (row, column) = self.map.shape, divmod(int(self.map.argmax()), self.map.shape[1])
+        return (column + 0.5) / columns * size[0], (row + 0.5) / rows * size[1]
+
+    def summary(self) -> dict[str, Any]:
+        return {"word": self.word, "map": self.map.astype(float).round(4).tolist()}
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str  # without markup
     groundings: list[Grounding]
+    attention: list[WordAttention] = field(default_factory=list)  # for each word, if it was asked for
 
     def summary(self) -> dict[str, Any]:
-        return {"text": self.text, "groundings": [grounding.summary() for grounding in self.groundings]}
+        summary = {"text": self.text, "groundings": [grounding.summary() for grounding in self.groundings]}
+        return summary | ({"attention": [one.summary() for one in self.attention]} if self.attention else {})

@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from deixis.model.branches import Layout
 from deixis.model.config import Attention
 from deixis.model.kv_cache import KeyValueCache
 from deixis.model.network import GroundedNetwork
+
+if TYPE_CHECKING:
+    from deixis.model.nets.recognizer import RecognizerNetwork
 
 _SPAN_STEP = 256  # a graph attends over a multiple of this many slots
 
@@ -28,16 +31,16 @@ class Stepper:
     The cache and the graphs last from one row to the next. Hold `lock` from `start` to the last `step`.
     """
 
-    def __init__(self, network: GroundedNetwork, attention: Attention) -> None:
+    def __init__(self, network: "GroundedNetwork | RecognizerNetwork", attention: Attention) -> None:
         self.network, self.attention, self.lock = network, attention, threading.Lock()
         self._cache, self._used = KeyValueCache(network.device), 0
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by the number of branches and the span
 
-    def start(self, embeddings: Tensor, layout: Layout, slots: Tensor) -> Tensor:
-        """The states at `slots` of a new row."""
+    def start(self, embeddings: Tensor, layout: Layout, slots: Tensor, masked_as: Layout | None = None) -> Tensor:
+        """The states at `slots` of a new row. Its tokens see each other as `masked_as` says, if that is given."""
         network, self._used = self.network, len(layout)
         self._reserve(self._used)
-        attend = plan_attention(layout, self.attention, network.dtype, network.device)
+        attend = plan_attention(masked_as or layout, self.attention, network.dtype, network.device)
         return network.states(embeddings, layout, self._cache.fill(layout.to(network.device), attend), slots)
 
     def step(self, ids: Tensor, layout: Layout) -> Tensor:

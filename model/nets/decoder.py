@@ -69,6 +69,8 @@ class LlamaDecoder(Decoder):
                 return block.after_attention(hidden[slots], attended[slots])
             return after(block, hidden, attended)
 
+        if slots is not None and len(later) >= self.depth:  # the model has been cut short
+            later[self.depth - 1] = later[self.depth - 1][slots]
         hidden = hidden.clone()  # or the first block, given a view, would be compiled apart
         for index in range(self.depth):
             recomputes = training and index < self._recomputed
