@@ -56,6 +56,7 @@ Task = Literal[
 TASKS: tuple[Task, ...] = get_args(Task)
 PHRASE_TASKS: set[Task] = {"grounded_chat", "locate", "absent", "expression", "tile", "presence", "grounded_caption"}
 REGION_TASKS: set[Task] = {"region", "region_chat"}
+PLAIN_TASKS: set[Task] = {"caption", "chat", "presence", "marks"}
 
 _MAX_MARKS = 6
 _EMPTY_TILES = 0.2  # the share cut anywhere: at inference most tiles hold nothing

@@ -20,6 +20,7 @@ CONFIG = "config.json"
 HISTORY = "training.json"
 TRAINED_IMAGES = "trained_images.json"
 WEIGHTS = "weights"
+SHIPPED = Path(__file__).with_name("shipped")
 
 
 class Manifest(Settings):
@@ -30,9 +31,11 @@ class Manifest(Settings):
     stored: list[Part] = []  # noqa: RUF012  # a merged release holds the other trained parts in its backbone
 
 
-def find_model(source: str | os.PathLike[str]) -> Path:
-    """The folder of a local or hub checkpoint."""
-    folder = Path(source).expanduser()
+def find_model(source: str | os.PathLike[str] | None) -> Path:
+    """The folder of a local or hub checkpoint. None, or "shipped" where no folder has that name, is the package's."""
+    folder = SHIPPED if source is None else Path(source).expanduser()
+    if str(source) == SHIPPED.name and not folder.exists():
+        folder = SHIPPED
     if not folder.exists():
         with hub.fetching(str(source)):
             name, revision = hub.split_revision(str(source))

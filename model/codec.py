@@ -99,6 +99,13 @@ class Codec:
     def encode_text(self, text: str) -> list[int]:
         return self.tokenizer(self._escape(text), add_special_tokens=False)["input_ids"]
 
+    def encode_phrase(self, phrase: str) -> list[int]:
+        """For a head that reads it without a conversation."""
+        ids = self.encode_text(phrase) if len(phrase) <= CHARACTERS_A_TOKEN * self.max_tokens else None
+        if ids is None or len(ids) > self.max_tokens:
+            raise DeixisError(f"the phrase is longer than the limit of {self.max_tokens} tokens")
+        return ids
+
     def decode(self, ids: list[int]) -> str:
         """Text without markup."""
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -15,7 +15,7 @@ Style = Literal["seg", "text"]
 _Width = Annotated[int, Field(gt=0, le=8192)]
 _Depth = Annotated[int, Field(gt=0, le=64)]
 
-SOURCE_FIELDS = ("backbone", "tower", "second_encoder", "sam")
+SOURCE_FIELDS = ("backbone", "tower", "second_encoder", "text_encoder", "sam")
 
 
 class Settings(BaseModel):
@@ -55,12 +55,20 @@ class ModelConfig(Settings):
     tower: str | None = None  # when set, `backbone` is a plain LLM, and a fresh projector joins the two
     image_side: _Width | None = None  # pixels, for backbones that take any size
     second_encoder: str | None = "facebook/dinov2-small"
+    text_encoder: str | None = None  # when set, the head reads a phrase with it, and not with the language model
     sam: str = "facebook/sam2.1-hiera-tiny"
     style: Style = "seg"
     max_tokens: PositiveInt = 2048  # one conversation, with its image
     tiles: bool = False  # whether `ground` tiles large images; training on the `tile` task sets it
+    plain_chat: Literal["base"] | None = None  # leave LoRA out of plain chat; training on plain chat unsets it
     sampler: SamplerSettings = SamplerSettings()
     head: HeadSettings = HeadSettings()
+
+    @model_validator(mode="after")
+    def _has_one_reader(self) -> Self:
+        if self.text_encoder and (self.head.seg_prompt or self.style == "text"):
+            raise ValueError("text_encoder goes with neither head.seg_prompt nor style=text")
+        return self
 
     def sources(self) -> dict[str, str]:
         return {name: source for name in SOURCE_FIELDS if (source := getattr(self, name))}

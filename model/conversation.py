@@ -12,6 +12,7 @@ from deixis.model.markup import BINS, NO_BOXES, PHRASE_END, PHRASE_START, REGION
 from deixis.model.region import Region
 
 CAPTION_PROMPTS = ("Describe the image briefly.", "Write a short caption.", "What does this picture show?")
+DESCRIBE_QUESTION = f"What is in {REGION}?"
 GROUNDING_REQUEST = " (with grounding)"
 
 
@@ -48,7 +49,13 @@ def locate_turn(phrase: str, targets: Sequence[Target] | None = None) -> Turn:
 
 def describe_turn(region: Region, answer: str = "") -> Turn:
     """The turn behind `describe`, in training and at inference alike."""
-    return Turn(["What is in ", region, "?"], [answer] if answer else [], is_caption=bool(answer))
+    (question,) = fill_placeholders([DESCRIBE_QUESTION], [region])
+    return Turn(question, [answer] if answer else [], is_caption=bool(answer))
+
+
+def is_plain(conversation: Conversation) -> bool:
+    """Whether it has no region and no grounded phrase."""
+    return all(isinstance(part, str) for turn in conversation for part in (*turn.question, *turn.answer))
 
 
 def fill_placeholders(texts: Sequence[str], regions: Sequence[Region]) -> list[list[str | Region]]:

@@ -27,6 +27,10 @@ class EncodedImage:
         return self.network.dense_features(self.tower, second, [self.size])
 
     @cached_property
+    def aligned(self) -> Tensor | None:
+        return self.network.aligned_features(self.tower, [self.size])
+
+    @cached_property
     def sam(self) -> Tensor:
         return self.network.sam.encode(self.image)
 
@@ -34,7 +38,8 @@ class EncodedImage:
         return self if window == (0, 0, *self.size) else EncodedImage(self.network, self.image.crop(window))
 
     def features(self, *, dense: bool, sam: bool = False) -> Features:
-        return Features(self.tower, self.dense if dense else None, {0: self.sam} if sam else {})
+        outlines = {0: self.sam} if sam else {}
+        return Features(self.tower, self.dense, outlines, self.aligned) if dense else Features(self.tower, sam=outlines)
 
     def outline(self, detections: list[Detection]) -> list[Instance]:
         """Let SAM draw their masks."""

@@ -20,6 +20,7 @@ from deixis.model.conversation import (
     Turn,
     describe_turn,
     fill_placeholders,
+    is_plain,
     locate_turn,
 )
 from deixis.model.devices import choose_device, choose_dtype
@@ -62,11 +63,7 @@ class GroundedModel:
         precision: Precision = "auto",
         attention: Attention = "auto",
     ) -> "GroundedModel":
-        """Load a release from a folder or a hub id."""
-        if source is None:
-            raise DeixisError(
-                "name a checkpoint: this version ships none. `deixis quickstart` trains one into out/quickstart/release"
-            )
+        """Load a release from a folder or a hub id, or else the checkpoint that comes with Deixis."""
         folder = find_model(source)
         model = cls._placed(lambda dtype: load_network(folder, dtype), device, precision, attention)
         model.folder = folder
@@ -143,9 +140,8 @@ class GroundedModel:
         for index, (start, end) in read_marks(reply.text, len(marks)):
             instance = self._marked_instance(seen, marks[index], answer.confidence)
             reply.groundings.append(Grounding(reply.text[start:end], (start, end), [instance]))
-        looks = (
-            explain_answer(self.network, *next(self._rows(shown, [turns])), answer.ids, reply.text) if explain else []
-        )
+        speaker = self._stepper_for([turns], grounded).network
+        looks = explain_answer(speaker, *next(self._rows(shown, [turns])), answer.ids, reply.text) if explain else []
         return Reply(reply.text, sorted(reply.groundings, key=lambda grounding: grounding.span), looks)
 
     @torch.no_grad()
@@ -169,8 +165,16 @@ class GroundedModel:
             [Turn(fill_placeholders([question + GROUNDING_REQUEST * grounded], some)[0])]
             for question, some in zip(questions, regions, strict=True)
         ]
-        answers = self.continue_turns(seen, conversations, max_new_tokens, grounded, min_new_tokens=min_new_tokens)
-        return [self._read_reply(seen, answer) for answer in answers]
+        # Apart by the weights that answer them, so that no answer depends on what else was asked.
+        together: dict[Stepper, list[int]] = {}
+        for index, conversation in enumerate(conversations):
+            together.setdefault(self._stepper_for([conversation], grounded), []).append(index)
+        answers: dict[int, Answer] = {}
+        for indices in together.values():
+            some = [conversations[index] for index in indices]
+            said = self.continue_turns(seen, some, max_new_tokens, grounded, min_new_tokens=min_new_tokens)
+            answers.update(zip(indices, said, strict=True))
+        return [self._read_reply(seen, answers[index]) for index in range(len(conversations))]
 
     @torch.no_grad()
     def ground(
@@ -279,7 +283,16 @@ class GroundedModel:
             raise DeixisError("regions, marks and grounded answers need an image")
         if grounded:
             self._require_grounding()
+            self.require("tokens", "ground its answers")
         return None if image is None else self.encode(image)
+
+    def _stepper_for(self, conversations: Sequence[Conversation], grounded: bool) -> Stepper:
+        uses_base = self.network.config.plain_chat == "base" and "lora" in self.network.trained
+        return self._base_stepper if uses_base and not grounded and all(map(is_plain, conversations)) else self._stepper
+
+    @cached_property
+    def _base_stepper(self) -> Stepper:
+        return Stepper(self.network.without_adapters(), self.attention)
 
     def _rows(self, seen: EncodedImage | None, conversations: Sequence[Conversation]) -> Iterator[tuple[Row, Tensor]]:
         codec, size = self.network.codec, seen.size if seen else None
@@ -307,11 +320,11 @@ class GroundedModel:
         """The tokens that follow each conversation's last question."""
         if not temperature >= 0 or max_new_tokens < 1:
             raise DeixisError("temperature is at least 0, and max_new_tokens at least 1")
-        answers = []
+        answers, stepper = [], self._stepper_for(conversations, grounded)
         for row, embeddings in self._rows(seen, conversations):
-            with self._stepper.lock:
+            with stepper.lock:
                 answers += generate(
-                    self._stepper,
+                    stepper,
                     row,
                     embeddings,
                     max_new_tokens=max_new_tokens,
@@ -333,6 +346,11 @@ class GroundedModel:
                 found.append(
                     [Detection(box, answer.confidence) for box in boxes if answer.confidence >= (threshold or 0)]
                 )
+            return found
+        if network.aligner:
+            encoded = [network.codec.encode_phrase(phrase) for phrase in phrases]
+            for start in range(0, len(encoded), _BRANCHES_PER_PASS):
+                found += self._read_head(seen, None, encoded[start : start + _BRANCHES_PER_PASS], threshold)
             return found
         # The answer's form is known, so it is read in one pass instead of being generated.
         for row, embeddings in self._rows(seen, conversations):
@@ -369,7 +387,7 @@ class GroundedModel:
         return Reply(text.strip(), groundings)
 
     def _read_head(
-        self, seen: EncodedImage, states: Tensor, phrases: list[list[int]], threshold: float | None
+        self, seen: EncodedImage, states: Tensor | None, phrases: list[list[int]], threshold: float | None
     ) -> list[list[Detection]]:
         images = torch.zeros(len(phrases), dtype=torch.long)
         proposals = self.network.propose(seen.features(dense=True), images, states, phrases)

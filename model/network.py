@@ -1,5 +1,6 @@
 """The whole grounded network. Training and inference both go through these methods."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +15,13 @@ from deixis.model.config import LoraSettings, ModelConfig, Part
 from deixis.model.devices import cast_weights, like_weights
 from deixis.model.frames import cut_to_image
 from deixis.model.image import Size
+from deixis.model.nets.aligner import Aligner
 from deixis.model.nets.decoder import choose_decoder
 from deixis.model.nets.encoder_attention import use_plain_attention
 from deixis.model.nets.families import load_backbone
 from deixis.model.nets.frozen import FrozenLinear, freeze_linears
 from deixis.model.nets.head import GroundingHead, Proposals
+from deixis.model.nets.matching_head import MatchingHead
 from deixis.model.nets.new_tokens import NewTokens
 from deixis.model.nets.qwen import multi_axis_positions
 from deixis.model.nets.sam import Sam, to_mask
@@ -35,6 +38,7 @@ class Features:
     tower: Tensor  # [images, tokens, width]
     dense: Tensor | None = None  # [images, grid, grid, channels] over the unit frame; for regions and phrases
     sam: dict[int, Tensor] = field(default_factory=dict)  # by image; for masks and snapped regions
+    aligned: Tensor | None = None  # like `dense`, for a head that has a text encoder
 
 
 class GroundedNetwork(nn.Module):
@@ -53,6 +57,7 @@ class GroundedNetwork(nn.Module):
         self.decoder = choose_decoder(self.language)
         grid, text = self.tower.grid, self.language.config
         self.second = SecondEncoder(config.second_encoder, grid, dtype) if config.second_encoder else None
+        self.aligner = Aligner(config.text_encoder, self.tower.width, dtype) if config.text_encoder else None
         self.sam = Sam(config.sam, dtype)
 
         # Within a sliding window, full attention is the same function.
@@ -65,7 +70,11 @@ class GroundedNetwork(nn.Module):
         self.sampler = RegionSampler(dense_width, text.hidden_size, config.sampler)
         self.prompt_path = nn.Linear(self.sam.width, text.hidden_size, bias=False)
         nn.init.zeros_(self.prompt_path.weight)
-        self.head = GroundingHead(dense_width, grid, text.hidden_size, self.sam.width, config.head)
+        self.head = (
+            MatchingHead(dense_width, grid, text.hidden_size, self.aligner.width, config.head)
+            if self.aligner
+            else GroundingHead(dense_width, grid, text.hidden_size, self.sam.width, config.head)
+        )
         self.requires_grad_(False).eval()
 
     @property
@@ -118,7 +127,7 @@ class GroundedNetwork(nn.Module):
             self.head,
         ):
             cast_weights(module, dtype)
-        for module in (*self.encoders.values(), self.sam.decoder):
+        for module in (*self.encoders.values(), self.sam.decoder, *filter(None, [self.aligner])):
             cast_weights(module, encoder_dtype)
         self.to(device)
 
@@ -127,19 +136,33 @@ class GroundedNetwork(nn.Module):
         self.decoder.freeze()
         self.output = FrozenLinear([self.output])
         self.backbone.model.set_output_embeddings(self.output)
-        for encoder in self.encoders.values():
+        for encoder in (*self.encoders.values(), *filter(None, [self.aligner])):
             freeze_linears(encoder)
         self.is_frozen = True
 
+    def without_adapters(self) -> "GroundedNetwork":
+        """For inference: the same parts around the base's own language model, which is loaded anew."""
+        config, plain = self.config, copy.copy(self)
+        language = load_backbone(config.backbone, config.tower, self.dtype, config.image_side).language
+        plain._modules = {**self._modules, "language": language.requires_grad_(False).eval().to(self.device)}
+        plain.decoder = choose_decoder(language)
+        plain.decoder.freeze()
+        return plain
+
     def dense_features(self, tower: Tensor, second: Tensor | None, sizes: list[Size]) -> Tensor:
         """[images, grid, grid, channels]: both encoders' patches, normalised, over the image without its padding."""
+        maps = [*self._over_image(tower, sizes).chunk(self.tower.levels, -1)]
+        maps += [] if second is None else [second.unflatten(1, (self.tower.grid, -1))]
+        return torch.cat([F.layer_norm(one.to(self.dtype), one.shape[-1:]) for one in maps], -1)
+
+    def aligned_features(self, tower: Tensor, sizes: list[Size]) -> Tensor | None:
+        """[images, grid, grid, width]: the same cells in the text encoder's space, if there is one."""
+        return self.aligner.patches(self._over_image(tower, sizes)).to(self.dtype) if self.aligner else None
+
+    def _over_image(self, tower: Tensor, sizes: list[Size]) -> Tensor:
         grid, prepare = self.tower.grid, self.tower.prepare
         patches = tower[:, -grid * grid :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
-        maps = [
-            *cut_to_image(patches, sizes, prepare.side, prepare.fit).permute(0, 2, 3, 1).chunk(self.tower.levels, -1)
-        ]
-        maps += [] if second is None else [second.unflatten(1, (grid, grid))]
-        return torch.cat([F.layer_norm(one.to(self.dtype), one.shape[-1:]) for one in maps], -1)
+        return cut_to_image(patches, sizes, prepare.side, prepare.fit).permute(0, 2, 3, 1)
 
     def embed_ids(self, ids: Tensor) -> Tensor:
         return self.tokens.embed(ids.to(self.device, non_blocking=True), self.language.get_input_embeddings())
@@ -151,7 +174,7 @@ class GroundedNetwork(nn.Module):
             return embeddings
         fills = [(row.image_slots, self.projector(like_weights(features.tower, self.projector)).flatten(0, 1))]
         if with_regions:
-            fills.append((row.region_slots, self._region_tokens(row, features)))
+            fills.append((row.region_slots, self.region_tokens(row, features)))
         embeddings = _widened(embeddings, width := fills[0][1].shape[1])
         for slots, values in fills:
             embeddings = embeddings.index_copy(
@@ -170,18 +193,22 @@ class GroundedNetwork(nn.Module):
     def logits(self, states: Tensor) -> Tensor:
         return self.tokens.logits(states, self.output)
 
-    def propose(self, features: Features, images: Tensor, states: Tensor, phrases: list[list[int]]) -> Proposals:
-        """For each phrase: the index of its image, the state at its <seg>, and its tokens."""
-        return self.head(
-            features.dense, images.to(self.device, non_blocking=True), states, self.mean_embeddings(phrases)
-        )
+    def propose(self, features: Features, images: Tensor, states: Tensor | None, phrases: list[list[int]]) -> Proposals:
+        """For each phrase: the index of its image, the state at its <seg> unless there is an aligner, its tokens."""
+        if self.aligner is None:
+            images = images.to(self.device, non_blocking=True)
+            return self.head(features.dense, images, states, self.mean_embeddings(phrases))
+        # In one spelling, so that a phrase means the same at the start of a sentence and within it.
+        texts = [" ".join(self.codec.decode(phrase).lower().split()) for phrase in phrases]
+        words = self.mean_embeddings([self.codec.encode_text(f" {text}") for text in texts])
+        return self.head(features.dense, features.aligned, images, self.aligner.phrases(texts), words)
 
     def mean_embeddings(self, texts: list[list[int]]) -> Tensor:
         """[texts, width], from each one's tokens."""
         tokens = self.embed_ids(torch.tensor([token for text in texts for token in text]))
         return torch.stack([text.mean(0) for text in tokens.split([len(text) for text in texts])])
 
-    def _region_tokens(self, row: Row, features: Features) -> Tensor:
+    def region_tokens(self, row: Row, features: Features) -> Tensor:
         images = row.region_images.tolist()
         regions, sizes, geometry = list(row.regions), [row.sizes[image] for image in images], row.geometry
         pooled = at_least_one(torch.zeros(len(regions), self.sam.width, device=self.device))

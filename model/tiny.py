@@ -83,6 +83,11 @@ def _llama() -> tuple[Any, ...]:
     return hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)), tokenizer
 
 
+def _siglip_text() -> tuple[Any, ...]:
+    text = {**_LAYERS, "vocab_size": 272, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}
+    return hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=_VISION)), byte_tokenizer()
+
+
 def _sam(kind: Any, config: Any, vision: dict[str, Any]) -> tuple[Any, ...]:
     prompts = {"hidden_size": 32, "image_size": 128, "patch_size": 16}
     decoder = {"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 32}
@@ -126,6 +131,7 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "qwen3": lambda: _qwen("Qwen3VL", num_position_embeddings=36, deepstack_visual_indexes=[0, 1]),
     "llama": _llama,
     "siglip": lambda: (hf.SiglipVisionModel(hf.SiglipVisionConfig(**_VISION)), square_processor(64)),
+    "siglip-text": _siglip_text,
     "dino": lambda: (hf.Dinov2Model(hf.Dinov2Config(**_VISION)), square_processor(64)),
     "sam": lambda: _sam(hf.SamModel, hf.SamConfig, _SAM_VISION),
     "sam2": lambda: _sam(hf.Sam2Model, hf.Sam2Config, _SAM2_VISION),

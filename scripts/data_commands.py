@@ -105,6 +105,9 @@ def synthesize(
     embedder: Annotated[
         str, typer.Option(help="Finds similar class names.")
     ] = "sentence-transformers/all-MiniLM-L6-v2",
+    coco_notes: Annotated[
+        bool, typer.Option("--coco-notes", help="Add Deixis's model-labelled notes to the COCO images that have one.")
+    ] = False,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     images: Images = None,
     classes: Classes = None,
@@ -115,6 +118,7 @@ def synthesize(
     from deixis.data.records import TEMPLATED_KINDS
     from deixis.data.sources import read_records
     from deixis.data.synthesis import llm_chat, templated, writers
+    from deixis.data.synthesis.coco_notes import CocoNotes
     from deixis.data.synthesis.journal import Journal
     from deixis.model.progress import progress_bar
 
@@ -128,7 +132,7 @@ def synthesize(
     if llm:
         writer = writers.EndpointWriter(llm, endpoint) if endpoint else writers.LocalWriter(llm)
         records = llm_chat.write_chats(records, writer, Journal(out.with_name(f"{out.stem}.replies"), "key"), counts)
-    count = write_native(records, out)
+    count = write_native(CocoNotes().describe(records, seed, counts) if coco_notes else records, out)
     made = {name: n for name, n in counts.items() if not name.startswith("rejected: ")}
     rejected = {name.removeprefix("rejected: "): n for name, n in counts.items() if name not in made}
     lines = [f"{out}: {count:,} records", *(f"{name}: {n:,}" for name, n in sorted(counts.items()))]

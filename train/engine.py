@@ -55,6 +55,8 @@ class Engine:
         self.speedometer = Speedometer(network, ranks.count())
         for name in network.encoders.keys() - plan.rates.keys():
             freeze_linears(network.encoders[name])
+        if network.aligner:
+            freeze_linears(network.aligner)
         can_compile = repays_compiling(device) and settings.zero < 3
         network.decoder.compiles = can_compile if settings.compile == "auto" else settings.compile
         self._recomputed = 0

@@ -58,7 +58,22 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         network, row = self.network, batch.row
         features = self._features(batch)
-        embeddings = network.embed(row, features, self.plan.uses_regions)
+        losses, states, regions = {}, None, None
+        if self.plan.uses_language:
+            embeddings = network.embed(row, features, self.plan.uses_regions)
+            losses["language"], states = self._read(row, embeddings)
+            regions = embeddings[row.region_slots]
+        elif self.plan.uses_regions:
+            regions = network.region_tokens(row, features)
+        if "sampler" in self.plan.rates and regions is not None:
+            losses["caption"] = self._caption_loss(row, regions)
+        if self.plan.uses_head:
+            losses |= self._grounding_losses(row, features, states)
+        return losses
+
+    def _read(self, row: Row, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """The language loss, and the states at each <seg>."""
+        network = self.network
         attend = plan_attention(row.layout, self.attention, network.dtype, network.device)
         wanted = [at_least_one(row.label_slots), at_least_one(row.seg_slots)]
         states = network.states(embeddings, row.layout, attend, torch.cat(wanted))
@@ -66,16 +81,14 @@ class Objective(nn.Module):
         labels = (row.labels if len(row.labels) else torch.tensor([_NO_LABEL])).to(network.device, non_blocking=True)
         # Compiled, it never holds the logits in fp32.
         loss = compiled(_language_loss) if network.decoder.compiles and torch.is_grad_enabled() else _language_loss
-        losses = {"language": loss(network, answer_states, labels)}
-        if "sampler" in self.plan.rates:
-            # A region's token is drawn towards its caption's words, which the language model can already read.
-            with torch.no_grad():
-                words = network.mean_embeddings([*row.captions.values(), [network.codec.stop]])[:-1]
-            regions = embeddings[list(row.captions), : words.shape[1]]
-            losses["caption"] = (1 - F.cosine_similarity(regions.float(), words.float())).sum()
-        if self.plan.uses_head:
-            losses |= self._grounding_losses(row, features, states)
-        return losses
+        return loss(network, answer_states, labels), states
+
+    def _caption_loss(self, row: Row, regions: Tensor) -> Tensor:
+        """A region's token is drawn towards its caption's words, which the language model can already read."""
+        with torch.no_grad():
+            words = self.network.mean_embeddings([*row.captions.values(), [self.network.codec.stop]])[:-1]
+        captioned = torch.searchsorted(row.region_slots, torch.tensor(list(row.captions), dtype=torch.long))
+        return (1 - F.cosine_similarity(regions[captioned, : words.shape[1]].float(), words.float())).sum()
 
     def _features(self, batch: Batch) -> Features:
         network, device = self.network, self.network.device
@@ -97,9 +110,11 @@ class Objective(nn.Module):
                 if "second" in outputs:
                     second[list(inputs["second"])] = outputs["second"]
             features.dense = network.dense_features(features.tower, second, sizes)
+        if self.plan.uses_head:
+            features.aligned = network.aligned_features(features.tower, sizes)
         return features
 
-    def _grounding_losses(self, row: Row, features: Features, states: Tensor) -> dict[str, Tensor]:
+    def _grounding_losses(self, row: Row, features: Features, states: Tensor | None) -> dict[str, Tensor]:
         network, weights = self.network, self.plan.recipe.loss
         phrases = row.phrases or [[network.codec.stop]]
         proposals = network.propose(features, at_least_one(row.seg_images), states, phrases)

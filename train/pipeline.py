@@ -30,6 +30,8 @@ class Pipeline:
     def __init__(self, stages: Sequence[Stage], recipe: Recipe, run: RunFolder, init: str | None) -> None:
         self.stages, self.recipe, self.run = stages, recipe, run
         self.source = ranks.on_first(lambda: find_model(init) if init else run.latest_model(stages[0]))
+        if self.source is None and recipe.init:
+            self.source = ranks.on_first(lambda: find_model(recipe.init))
 
     def train(self) -> bool:
         """Run stages 1 to 4, as far as they were asked for. False if `engine.stop_after` cut them short."""

@@ -93,6 +93,7 @@ class EngineSettings(Settings):
 
 class Recipe(Settings):
     seed: NonNegativeInt = 0
+    init: str | None = None  # what the first stage starts from, without --init or an earlier stage in the run
     model: ModelConfig = ModelConfig()  # with --init, the checkpoint's own is used
     lora: LoraSettings = LoraSettings()  # for new adapters; a checkpoint's own keep their size
     data: DataSettings = DataSettings()

@@ -13,6 +13,7 @@ import torch
 from deixis.data.corpus import Corpus
 from deixis.data.identity import ImageSet
 from deixis.data.loader import Fault
+from deixis.data.tasks import PLAIN_TASKS
 from deixis.model.checkpoint import HISTORY, TRAINED_IMAGES, WEIGHTS, Manifest, load_network, load_weights
 from deixis.model.devices import choose_dtype
 from deixis.model.files import read_json
@@ -138,6 +139,8 @@ class StageTrainer:
             network.add_lora(self.recipe.lora)
         if "tile" in self.plan.samples_by_task:
             network.config = network.config.model_copy(update={"tiles": True})
+        if PLAIN_TASKS & self.plan.samples_by_task.keys() and "lora" in self.plan.rates or "llm" in self.plan.rates:
+            network.config = network.config.model_copy(update={"plain_chat": None})
         if checkpoint:
             load_weights(network, self.plan.rates, checkpoint)
         return network

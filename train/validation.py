@@ -52,7 +52,7 @@ def _language_loss(engine: Engine, corpus: Corpus) -> dict[str, Score]:
     plan = engine.plan
     quotas = engine.loader.sampling.quotas
     counts = np.sum([np.minimum(available(corpus.validation, task), quota) for task, quota in quotas.items()], axis=0)
-    if not counts.any():
+    if not (counts.any() and plan.uses_language):
         return {}
     schedule = Schedule(counts, plan.recipe.batch, int(counts.sum()), seed=0)
     sampling = replace(engine.loader.sampling, masks=0, flips=False)

@@ -10,7 +10,7 @@ from torchvision.ops import box_convert, nms
 from deixis.model.config import HeadSettings
 from deixis.model.frames import cell_centres
 
-_PRIOR_LOGIT = -4.0  # nearly every cell is background
+PRIOR_LOGIT = -4.0  # nearly every cell is background
 _DUPLICATE_IOU = 0.5
 
 
@@ -90,6 +90,6 @@ class GroundingHead(nn.Module):
 
         cells = cells.flatten(0, 1)
         centre_and_size = torch.cat([cells + 0.1 * raw[..., 1:3], (raw[..., 3:] - 1.5).sigmoid()], -1)
-        logits = raw[..., 0] + match.flatten(1).float() + _PRIOR_LOGIT
+        logits = raw[..., 0] + match.flatten(1).float() + PRIOR_LOGIT
         prompts = self.prompt(states) if self.prompt else None
         return Proposals(logits, box_convert(centre_and_size, "cxcywh", "xyxy"), prompts)

@@ -1,0 +1,100 @@
+"""The open-vocabulary head: each cell proposes one box whatever the phrase, and a phrase only scores them.
+
+A phrase so costs a few small products and no pass through the language model, which lets every image be asked for
+dozens of names in training.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from deixis.model.config import HeadSettings
+from deixis.model.frames import cell_centres
+from deixis.model.nets.head import PRIOR_LOGIT, MixingBlock, Proposals
+
+_SIMILARITY_SCALE = 30  # brings SigLIP's cosines to about unit spread
+_SURROUNDINGS = 1.6  # times a box's sides
+_ALIGNED_CUES, _PLACE_CUES = 6, 12
+
+
+class MatchingHead(nn.Module):
+    def __init__(self, dense_width: int, grid: int, language_width: int, text_width: int, settings: HeadSettings):
+        super().__init__()
+        width = self.width = settings.width
+        self.narrow, self.place = nn.Linear(dense_width, 3 * width), nn.Linear(2, width)
+        self.image_blocks = nn.Sequential(*(MixingBlock(width, grid) for _ in range(settings.image_blocks)))
+        self.image_norm = nn.LayerNorm(width)
+        self.predict = nn.Linear(width, 5)
+        self.query = nn.Linear(text_width, 5 * width + 1)
+        self.weigh_aligned = nn.Linear(_ALIGNED_CUES, 1, bias=False)
+        self.weigh_places = nn.Sequential(nn.Linear(language_width, width), nn.GELU(), nn.Linear(width, _PLACE_CUES))
+        for layer in (self.predict, self.query, self.weigh_places[2]):
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
+        self.weigh_aligned.weight.data = torch.tensor([[0.1, 0.5, -0.2, 0.0, 0.0, 0.0]])
+
+    def forward(self, dense: Tensor, patches: Tensor, images: Tensor, texts: Tensor, words: Tensor) -> Proposals:
+        """`dense` is [images, grid, grid, channels], and `patches` the same cells in the space of `texts`. For each
+        phrase, `images` is the index of its image, in rising order, and `words` the mean embedding of its tokens."""
+        cells, grid = cell_centres(dense[..., 0]), dense.shape[1]
+        shapes, looks = self.narrow(dense).split([self.width, 2 * self.width], -1)
+        shapes = self.image_norm(self.image_blocks(shapes + self.place((2 * cells - 1).to(dense.dtype)))).flatten(1, 2)
+        raw, cells = self.predict(shapes).float(), cells.flatten(0, 1)
+        reach = (raw[..., 1:] - 2.5).clamp_max(0.5).exp()
+        boxes = torch.cat([cells - reach[..., :2], cells + reach[..., 2:]], -1)
+
+        texts = texts.to(dense.dtype)
+        queries, scale = self.query(texts * 8), self.width**-0.5
+        learned, aligned, counts = [], [], images.bincount(minlength=len(dense)).tolist()
+        for image, (query, text) in enumerate(zip(queries.split(counts), texts.split(counts), strict=True)):
+            inside, around = (_box_weights(boxes[image], grid, zoom).to(dense.dtype) for zoom in (1, _SURROUNDINGS))
+            of_shape, of_look, of_scene, bias = query.split([self.width, 2 * self.width, 2 * self.width, 1], 1)
+            look = looks[image].flatten(0, 1)
+            seen = of_look @ look.T
+            parts = of_shape @ shapes[image].T + 0.5 * seen + seen @ inside + of_scene @ look.mean(0)[:, None]
+            learned.append(parts * scale + bias)
+            aligned.append(_aligned_cues(text @ patches[image].flatten(0, 1).T * _SIMILARITY_SCALE, inside, around))
+
+        images = images.to(dense.device, non_blocking=True)
+        logits = torch.cat(learned).float() + self.weigh_aligned(torch.cat(aligned))[..., 0].float()
+        logits = logits + raw[images, :, 0] + PRIOR_LOGIT
+        gains = self.weigh_places(F.layer_norm(words, words.shape[-1:])).float()
+        return Proposals(logits + (gains[:, None] @ _place_cues(logits, boxes, images))[:, 0], boxes[images], None)
+
+
+@torch.no_grad()
+def _box_weights(boxes: Tensor, grid: int, zoom: float) -> Tensor:
+    """[cells, boxes]: a mean over each of `boxes` [boxes, 4], enlarged by `zoom`, that favours its middle."""
+    centres, sides = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]).clamp_min(2 / grid) * zoom
+    places = (torch.arange(grid, device=boxes.device) + 0.5) / grid
+    weights = (1 - (2 * (places[:, None, None] - centres) / sides).square()).clamp_min(0) + 1e-6
+    across, down = (weights / weights.sum(0)).unbind(-1)
+    return (down[:, None] * across).flatten(0, 1)
+
+
+@torch.no_grad()
+def _aligned_cues(similarity: Tensor, inside: Tensor, around: Tensor) -> Tensor:
+    """[phrases, cells, cues] from the frozen `similarity` [phrases, cells]. These need no training on the phrase."""
+    mean = similarity.mean(1, keepdim=True)
+    centred = similarity - mean
+    within = centred @ inside
+    of_image = mean, within.amax(1, keepdim=True), centred.std(1, keepdim=True)
+    return torch.stack([centred, within, centred @ around, *(one.expand_as(within) for one in of_image)], -1)
+
+
+@torch.no_grad()
+def _place_cues(logits: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+    """[phrases, cues, cells]: where each box is and how large, and what share of its rivals lie to each side of it.
+
+    "The left one" is then the one with no rival to its left, wherever in the image the group stands.
+    """
+    sizes = (boxes[..., 2:] - boxes[..., :2]).prod(-1).sqrt()
+    measures = torch.stack([boxes[..., 0::2].mean(-1), boxes[..., 1::2].mean(-1), sizes], 1)  # [images, 3, cells]
+    ranked, order = measures.sort(-1)
+    margins = 0.2 * sizes[:, None]
+    below, above = (torch.searchsorted(ranked, measures + sign * margins)[images] for sign in (-1, 1))
+    rivals = (2 * F.logsigmoid(logits)).softmax(-1)[:, None].expand(-1, 3, -1)
+    shares = F.pad(rivals.gather(2, order[images]).cumsum(-1), (1, 0))
+    less, more, own = shares.gather(2, below), 1 - shares.gather(2, above), 2 * measures[images] - 1
+    off_centre = own[:, :1].abs(), (less[:, :1] - more[:, :1]).abs(), torch.ones_like(own[:, :1])
+    return torch.cat([2 * less, 2 * more, own, *off_centre], 1)
