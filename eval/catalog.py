@@ -20,6 +20,8 @@ BENCHMARKS = {
     "llava-bench": ("chat.LlavaBench", "LLaVA-Bench: chat, rated by a judge."),
     "pope": ("pope.Pope", "POPE: yes or no questions about objects that may be absent."),
     "captions": ("captions.Captions", "COCO captions: BLEU, METEOR, ROUGE-L and CIDEr."),
+    "attention": ("looking.Looking", "How often a caption's noun looks into its object's box."),
+    "recognition": ("recognition.Recognition", "Open-ended labels: recall, precision and F1 at k."),
     "retention": ("retention.Retention", "How far plain chat has drifted from the base model."),
 }
 

@@ -80,11 +80,12 @@ class Evaluation:
     def run(self, contestant: Contestant) -> Outcome | None:
         """Only the first rank gets the outcome."""
         from deixis.eval import subjects
+        from deixis.eval.companion_subjects import choose_companion
         from deixis.model.devices import choose_device, choose_dtype
 
         with ExitStack() as stack:
             state = stack.enter_context(joined_ranks())
-            subject = subjects.choose(contestant, self.benchmark)
+            subject = choose_companion(contestant, self.benchmark) or subjects.choose(contestant, self.benchmark)
             needs_base = self.benchmark.needs_base and not self.options.base_answers
             base = subjects.choose(replace(contestant, base=True), self.benchmark) if needs_base else None
             base_rows = self._given_base()

@@ -7,16 +7,27 @@ import xxhash
 from deixis.eval.cases import hash_json
 from deixis.model import hub
 from deixis.model.checkpoint import WEIGHTS, read_manifest
+from deixis.model.companions import Companion, read_companion
 from deixis.model.files import hash_files
 from deixis.model.tensors import TensorReader
 
 
 def hash_checkpoint(folder: Path) -> str:
-    manifest, weights = read_manifest(folder), TensorReader(folder, WEIGHTS)
+    manifest = read_manifest(folder)
     settings = manifest.model_dump(mode="json", exclude_defaults=True)
     settings["model"] |= {name: hash_source(source) for name, source in manifest.model.sources().items()}
-    tensors = {name: xxhash.xxh3_128_hexdigest(tensor.float().numpy().tobytes()) for name, tensor in weights.items()}
-    return hash_json([settings, tensors])
+    return hash_json([settings, _hash_weights(folder)])
+
+
+def hash_companion(kind: Companion, folder: Path) -> str:
+    config = read_companion(kind, folder)
+    sources = {name: hash_source(source) for name, source in config.sources().items()}
+    return hash_json([config.model_dump(mode="json") | sources, _hash_weights(folder)])
+
+
+def _hash_weights(folder: Path) -> dict[str, str]:
+    weights = TensorReader(folder, WEIGHTS)
+    return {name: xxhash.xxh3_128_hexdigest(tensor.float().numpy().tobytes()) for name, tensor in weights.items()}
 
 
 def hash_source(source: str) -> str:

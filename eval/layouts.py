@@ -63,11 +63,16 @@ class LabelledImages:
         }
 
 
-def labelled_images(path: Path, images: Path | None, *holding: Literal["objects", "captions"]) -> LabelledImages:
-    """The one set of labels under `path` that has the first of `holding` that any has, outside a training split."""
+def held_out_sets(path: Path, images: Path | None) -> list[LabelledImages]:
+    """The validation files under `path`, or else all that are outside a training split."""
     found = find_labels(path)
     held_out = [one for one in found if one.split == "validation"] or [one for one in found if one.split != "train"]
-    read = [_read(labels, images) for labels in held_out]
+    return [_read(labels, images) for labels in held_out]
+
+
+def labelled_images(path: Path, images: Path | None, *holding: Literal["objects", "captions"]) -> LabelledImages:
+    """The one set of labels under `path` that has the first of `holding` that any has, outside a training split."""
+    read = held_out_sets(path, images)
     for key in holding:
         sets = [one for one in read if any(record[key] for record in one.records.values())]
         if len(sets) > 1:

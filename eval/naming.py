@@ -26,6 +26,10 @@ class ClassNames:
         """For each noun of `text` that is not negated, the classes that it may mean."""
         return [self._classes[noun] for noun in self._pattern.findall(_NEGATED.sub("", text.lower())) if noun]
 
+    def places(self, text: str) -> list[tuple[int, set[str]]]:
+        """Where each noun of lower-case `text` starts, negated or not, and the classes that it may mean."""
+        return [(noun.start(), self._classes[noun[0]]) for noun in self._pattern.finditer(text) if noun[0]]
+
     def is_named(self, name: str, text: str) -> bool:
         return any(name in classes for classes in self.mentions(text))
 

@@ -18,6 +18,8 @@ class Contestant:
     true_boxes: str | None = None  # a SAM in its place
     one_at_a_time: bool = False
     trained_images: TrainedImages = "refuse"
+    captioner: bool = False  # the attention captioner in its place
+    commonest: tuple[Path, ...] = ()  # training labels, whose commonest are every answer
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Options:
     endpoint: str | None = None
     judge_temperature: float = 0.2
     rules: Path | None = None
+    top_k: int = 10
+    search: Literal["one-shot", "greedy", "beam"] = "one-shot"
+    beams: int | None = None
 
     def __post_init__(self) -> None:
         if bool(self.judge) != bool(self.endpoint) or (self.rules and not self.judge):
@@ -55,7 +60,8 @@ class Options:
     def for_asking(self) -> dict[str, Any]:
         """Those that change a model's answer to a given question."""
         asking = ("threshold", "absent", "by_grounding", "instruction", "max_new_tokens")
-        return {name: getattr(self, name) for name in asking}
+        rare = {name: value for name, value in self.changed().items() if name in ("top_k", "search", "beams")}
+        return {name: getattr(self, name) for name in asking} | rare
 
 
 def flag(name: str) -> str:

@@ -1,8 +1,10 @@
 """The two smaller models that a model folder may hold, each in a subfolder of its name: settings and files."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+from huggingface_hub import snapshot_download
 from pydantic import Field
 
 from deixis.model import hub
@@ -56,6 +58,22 @@ class CompanionManifest(Settings):
 def find_companion(kind: Companion, folder: Path) -> Path | None:
     """In a model folder, or in a run that has finished training one."""
     return next((one for one in (folder / kind, folder / kind / "model") if (one / CONFIG).is_file()), None)
+
+
+def find_folder(source: str | os.PathLike[str]) -> Path:
+    """Unlike `find_model`, it takes a run, and a release that holds a captioner alone."""
+    if (folder := Path(source).expanduser()).exists():
+        return folder.resolve()
+    with hub.fetching(str(source)):
+        name, revision = hub.split_revision(str(source))
+        return Path(snapshot_download(name, revision=revision))
+
+
+def require_companion(kind: Companion, source: str | os.PathLike[str] | None) -> Path:
+    """Without a `source`, the shipped one."""
+    if not (folder := find_companion(kind, SHIPPED if source is None else find_folder(source))):
+        raise DeixisError(f"{source or SHIPPED}: it has no {kind}; train/{kind}.py trains one")
+    return folder
 
 
 def read_companion(kind: Companion, folder: Path) -> Any:

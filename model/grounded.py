@@ -33,7 +33,7 @@ from deixis.model.limits import require_few
 from deixis.model.markup import read_boxes, read_marks
 from deixis.model.nets.sam import to_mask
 from deixis.model.network import GroundedNetwork
-from deixis.model.recognizer import Recognizer, Search, find_recognizer
+from deixis.model.recognizer import Recognizer, Search, find_recognizer, load_recognizer
 from deixis.model.region import Region
 from deixis.model.results import Detection, Grounding, Instance, Label, Reply
 from deixis.model.row import Group, Row, pack
@@ -246,7 +246,7 @@ class GroundedModel:
         """Loaded on first use."""
         if not (folder := find_recognizer(self.folder, self.network.config)):
             raise DeixisError("this checkpoint cannot recognize: it has no recognizer; train/recognizer.py trains one")
-        return Recognizer.load(folder, self.network)
+        return Recognizer.beside(self.network, load_recognizer(folder, self.network.dtype))
 
     def encode(self, image: ImageLike) -> EncodedImage:
         """The image with its encodings, which are kept until another image comes."""

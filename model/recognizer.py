@@ -1,18 +1,27 @@
 """Naming what an image or a region shows, with no list of classes."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from deixis.model import hub, label_search
 from deixis.model.branches import PREFIX, Layout
-from deixis.model.checkpoint import merge_lora
-from deixis.model.companions import SHIPPED, find_companion, load_companion_weights, read_companion
+from deixis.model.checkpoint import CONFIG, merge_lora, read_manifest
+from deixis.model.companions import (
+    SHIPPED,
+    find_companion,
+    find_folder,
+    load_companion_weights,
+    read_companion,
+    require_companion,
+)
 from deixis.model.config import ModelConfig
-from deixis.model.devices import cast_weights
+from deixis.model.devices import cast_weights, choose_device, choose_dtype
 from deixis.model.encoded_image import EncodedImage
 from deixis.model.errors import DeixisError
 from deixis.model.image import Size
@@ -39,51 +48,78 @@ def find_recognizer(folder: Path | None, model: ModelConfig) -> Path | None:
     return shipped if len({hub.split_revision(name)[0] for name in names}) == 1 and not model.tower else None
 
 
+def require_recognizer(source: str | os.PathLike[str] | None) -> Path:
+    """The one that a release, a run or, without a `source`, the shipped checkpoint uses."""
+    folder = None if source is None else find_folder(source)
+    held = find_recognizer(folder, read_manifest(folder).model) if folder and (folder / CONFIG).exists() else None
+    return held or require_companion("recognizer", source)
+
+
+def load_recognizer(folder: Path, dtype: torch.dtype) -> RecognizerNetwork:
+    network = RecognizerNetwork(read_companion("recognizer", folder), dtype)
+    load_companion_weights(network, folder)
+    return network
+
+
 class Recognizer:
-    def __init__(self, network: RecognizerNetwork, shares_tower: bool = False) -> None:
-        self.network, self.shares_tower = network, shares_tower
-        self._stepper = Stepper(network, "sdpa")
+    def __init__(self, network: RecognizerNetwork) -> None:
+        self.network, self._stepper = network, Stepper(network, "sdpa")
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str] | None = None) -> "Recognizer":
+        """On its own, without a grounded model."""
+        device = choose_device()
+        tower_dtype = choose_dtype("auto", device)
+        dtype = torch.float32 if device.type == "cpu" else tower_dtype
+        return cls._ready(load_recognizer(require_recognizer(source), dtype), device, dtype, tower_dtype)
 
     @classmethod
     def beside(cls, holder: GroundedNetwork, network: RecognizerNetwork) -> "Recognizer":
-        """Ready for inference where `holder` is. It gives up its own tower if the holder's is the same."""
+        """Where `holder` is. It gives up its own tower if the holder's is the same."""
         own, other = network.config, holder.config
-        shares = (own.backbone, own.image_side) == (other.backbone, other.image_side) and "tower" not in holder.trained
-        if shares:
+        if (own.backbone, own.image_side) == (other.backbone, other.image_side) and "tower" not in holder.trained:
             del network.tower
-        merge_lora(network)  # type: ignore[arg-type]
-        network.place(holder.device, holder.dtype)
-        network.freeze()
-        if not shares:
-            cast_weights(network.tower, next(holder.tower.parameters()).dtype)
-            freeze_linears(network.tower)
-        return cls(network, shares)
+        return cls._ready(network, holder.device, holder.dtype, next(holder.tower.parameters()).dtype)
 
     @classmethod
-    def load(cls, folder: Path, holder: GroundedNetwork) -> "Recognizer":
-        network = RecognizerNetwork(read_companion("recognizer", folder), holder.dtype)
-        load_companion_weights(network, folder)
-        return cls.beside(holder, network)
+    def _ready(
+        cls, network: RecognizerNetwork, device: torch.device, dtype: torch.dtype, tower_dtype: torch.dtype
+    ) -> "Recognizer":
+        merge_lora(network)  # type: ignore[arg-type]
+        network.place(device, dtype)
+        network.freeze()
+        if hasattr(network, "tower"):
+            cast_weights(network.tower, tower_dtype)
+            freeze_linears(network.tower)
+        return cls(network)
+
+    @property
+    def shares_tower(self) -> bool:
+        return not hasattr(self.network, "tower")
+
+    @torch.no_grad()
+    def encode(self, image: Image.Image) -> Tensor:
+        """[1, tokens, width], by its own tower."""
+        tower = self.network.tower
+        return tower(tower.prepare(image)[None].to(self.network.device))
 
     @torch.no_grad()
     def recognize(self, seen: EncodedImage, top_k: int, region: Region | None, search: Search) -> list[Label]:
-        if not isinstance(top_k, int) or not 1 <= top_k <= MAX_LABELS:
-            raise DeixisError(f"top_k is a whole number from 1 to {MAX_LABELS}, not {top_k!r}")
-        if search not in get_args(Search):
-            raise DeixisError(f"search is one of {', '.join(get_args(Search))}, not {search!r}")
         if region is not None and region.snap:
             region.bounds(seen.size)
             mask = to_mask(seen.network.sam.outline(seen.sam, seen.size, region), seen.size)
             region = Region.mask(mask) if mask.any() else region
-        own: Any = None if self.shares_tower else self.network.tower
-        tower = seen.tower if own is None else own(own.prepare(seen.image)[None].to(self.network.device))
-        return self.name(tower, seen.size, top_k, region, search)
+        return self.name(seen.tower if self.shares_tower else self.encode(seen.image), seen.size, top_k, region, search)
 
     @torch.no_grad()
     def name(
         self, tower: Tensor, size: Size, top_k: int, region: Region | None = None, search: Search = "one-shot"
     ) -> list[Label]:
         """From the tower's features [1, tokens, width] of an image of `size`."""
+        if not isinstance(top_k, int) or not 1 <= top_k <= MAX_LABELS:
+            raise DeixisError(f"top_k is a whole number from 1 to {MAX_LABELS}, not {top_k!r}")
+        if search not in get_args(Search):
+            raise DeixisError(f"search is one of {', '.join(get_args(Search))}, not {search!r}")
         with self._stepper.lock:
             speller = _Speller(self.network, self._stepper, tower, size, region)
             if search == "one-shot":

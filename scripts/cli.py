@@ -10,6 +10,7 @@ import typer
 from deixis.model.errors import exit_on_mistake
 from deixis.scripts import data_commands, eval_commands, field_commands, image_commands
 from deixis.scripts.bench.command import bench
+from deixis.scripts.caption_command import caption
 from deixis.scripts.options import Json, report
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 for command in (image_commands.ask, image_commands.ground, image_commands.describe):
     app.command()(command)
+app.command()(caption)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(eval_commands.app, name="eval")
 app.add_typer(field_commands.app, name="field")
@@ -55,10 +57,12 @@ def release(
 ) -> None:
     """Write a run's model as a folder that can be moved anywhere."""
     from deixis.model.devices import choose_device, choose_dtype
+    from deixis.train.companion_release import release_all
     from deixis.train.release import release as write_release
 
     with redirect_stdout(sys.stderr):
-        write_release(run, out, merge, choose_dtype(precision, choose_device("cpu")))
+        dtype = choose_dtype(precision, choose_device("cpu"))
+        release_all(run, out, lambda source, folder: write_release(source, folder, merge, dtype))
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     report({"release": str(out), "bytes": size}, as_json, [f"{out}: {size / 1e6:.1f} MB"])
 

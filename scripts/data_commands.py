@@ -150,6 +150,8 @@ def label(
     prompts: Annotated[Path | None, typer.Option(help="A VQA jsonl of the questions to ask of each crop.")] = None,
     export: Annotated[bool, typer.Option("--export", help="Stop at the crops and questions.jsonl.")] = False,
     answers: Annotated[Path | None, typer.Option(help="Another runner's answers to questions.jsonl.")] = None,
+    recognize: Annotated[bool, typer.Option("--recognize", help="Name each mask in place of captioning it.")] = False,
+    model: Annotated[str | None, typer.Option(help="The release for --recognize. [default: shipped]")] = None,
     images: Images = None,
     classes: Classes = None,
     as_json: Json = False,
@@ -158,7 +160,13 @@ def label(
     from deixis.scripts.labelling import LabelJob
 
     job = LabelJob(path, out, sam)
-    if job.has_labels():
+    if recognize and (export or answers or prompts or job.has_labels()):
+        raise DeixisError("--recognize is for photographs with no labels, and asks no questions")
+    if model and not recognize:
+        raise DeixisError("--model is for --recognize; --captioner names the model that captions")
+    if recognize:
+        result = job.name_photographs(model, masks_per_image, min_quality)
+    elif job.has_labels():
         result = job.outline_boxes(images, classes)
     else:
         result = job.caption_photographs(

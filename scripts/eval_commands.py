@@ -29,6 +29,15 @@ def evaluate(
     base: Annotated[bool, Option("--base", help="Score the checkpoint's base model instead.")] = False,
     true_boxes: Annotated[str | None, Option(help="res: score the true boxes through this frozen SAM.")] = None,
     one_at_a_time: Annotated[bool, Option("--one-at-a-time", help="Share nothing between questions.")] = False,
+    captioner: Annotated[
+        bool, Option("--captioner", help="captions, attention: score the attention captioner.")
+    ] = False,
+    beams: Annotated[int | None, Option(min=1, help="For --captioner. [default: 3]")] = None,
+    top_k: Annotated[int, Option(min=1, help="recognition: how many labels count.")] = Options.top_k,
+    search: Annotated[Literal["one-shot", "greedy", "beam"], Option(help="For recognition.")] = Options.search,
+    commonest: Annotated[
+        list[Path] | None, Option(help="recognition: always answer these training labels' commonest. Repeatable.")
+    ] = None,
     export_questions: Annotated[Path | None, Option(help="Only write the questions, for another model.")] = None,
     threshold: Annotated[
         float | None, Option(min=0, max=1, help="The score from which an instance counts. [default: the model's]")
@@ -65,10 +74,13 @@ def evaluate(
         endpoint=endpoint,
         judge_temperature=judge_temperature,
         rules=rules,
+        top_k=top_k,
+        search=search,
+        beams=beams,
     )
-    if predictions and any(
-        (base, true_boxes, one_at_a_time, by_grounding, instruction, max_new_tokens, export_questions)
-    ):
+    who = base, true_boxes, one_at_a_time, captioner, commonest
+    how = by_grounding, instruction, max_new_tokens, beams, search != Options.search, export_questions
+    if predictions and any((*who, *how)):
         raise DeixisError("--predictions are answers already, so it takes no option that says who is asked or how")
     with redirect_stdout(sys.stderr):
         from deixis.eval.evaluation import Evaluation
@@ -85,7 +97,9 @@ def evaluate(
         )
 
     with redirect_stdout(sys.stderr):
-        contestant = Contestant(model, base, true_boxes, one_at_a_time, trained_images)
+        contestant = Contestant(
+            model, base, true_boxes, one_at_a_time, trained_images, captioner, tuple(commonest or ())
+        )
         outcome = evaluation.score_predictions(predictions) if predictions else evaluation.run(contestant)
         if outcome is None:  # another rank reports
             return None

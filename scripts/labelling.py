@@ -1,4 +1,4 @@
-"""`deixis data label`: its folder, and its two jobs."""
+"""`deixis data label`: its folder, and its three jobs."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +13,8 @@ from deixis.data.sources import has_labels, read_records
 from deixis.data.synthesis.box_masks import add_masks
 from deixis.data.synthesis.crop_method import QUESTIONS, CropLabeller
 from deixis.data.synthesis.journal import Journal
+from deixis.data.synthesis.mask_names import add_names
+from deixis.eval.fingerprint import hash_companion
 from deixis.model import hub
 from deixis.model.config import ModelConfig, parse
 from deixis.model.devices import choose_device, choose_dtype
@@ -21,6 +23,7 @@ from deixis.model.files import read_json, require_free, write_json
 from deixis.model.grounded import GroundedModel
 from deixis.model.nets.sam import Sam
 from deixis.model.progress import progress_bar
+from deixis.model.recognizer import Recognizer, require_recognizer
 
 
 class LabelJob:
@@ -44,13 +47,7 @@ class LabelJob:
         self, answerer: Path | str | None, most: int, min_quality: float, prompts: Path | None
     ) -> dict[str, Any]:
         """`answerer` is a file of answers, a model's name, or None to stop at the questions."""
-        photographs = list_images(self.path) if self.path.is_dir() else [self.path]
-        if not photographs:
-            raise DeixisError(f"{self.path}: it holds neither labels nor photographs")
-        questions = _read_prompts(prompts) if prompts else list(QUESTIONS)
-        self._claim({"masks_per_image": most, "min_quality": min_quality})
-        labeller = CropLabeller(self.out, photographs, questions)
-        labeller.find_masks(self._load_sam(), most, min_quality)
+        labeller = self._find_masks(_read_prompts(prompts) if prompts else list(QUESTIONS), most, min_quality)
         wanted = labeller.question_ids()
         if answerer is None:
             return {"questions": str(self.out / "questions.jsonl"), "count": len(wanted)}
@@ -64,6 +61,21 @@ class LabelJob:
             config = ModelConfig(backbone=hub.pin(answerer), second_encoder=None, sam=hub.pin(self.sam))
             answers = labeller.answer(GroundedModel.from_base(config), answerer)
         return self._write(labeller.records(answers))
+
+    def name_photographs(self, model: str | None, most: int, min_quality: float) -> dict[str, Any]:
+        identity = hash_companion("recognizer", require_recognizer(model))
+        records = list(self._find_masks(list(QUESTIONS), most, min_quality).records({}))
+        recognizer, journal = Recognizer.from_pretrained(model), Journal(self.out / "names.journal", "key")
+        return self._write(add_names(progress_bar(records, "names", unit="image"), recognizer, identity, journal))
+
+    def _find_masks(self, questions: list[str], most: int, min_quality: float) -> CropLabeller:
+        photographs = list_images(self.path) if self.path.is_dir() else [self.path]
+        if not photographs:
+            raise DeixisError(f"{self.path}: it holds neither labels nor photographs")
+        self._claim({"masks_per_image": most, "min_quality": min_quality})
+        labeller = CropLabeller(self.out, photographs, questions)
+        labeller.find_masks(self._load_sam(), most, min_quality)
+        return labeller
 
     def _claim(self, settings: dict[str, Any]) -> None:
         marker, settings = self.out / ".labelling.json", {"sam": self.sam, **settings}

@@ -12,7 +12,9 @@ def main(script: str) -> None:
     parser.add_argument(
         "extras", nargs="*", metavar="STAGE.py | key=value", help="further stages, and recipe overrides"
     )
-    parser.add_argument("--recipe", required=True, help="tiny, quickstart, finetune, llava-7b or a YAML file")
+    parser.add_argument(
+        "--recipe", required=True, help="tiny, quickstart, finetune, llava-7b, recognizer, captioner or a YAML file"
+    )
     parser.add_argument("--out", required=True, type=Path, help="the run's folder")
     parser.add_argument("--init", help="a release to start the first stage from")
     parser.add_argument("--data", action="append", default=[], help="a label file or a folder of them; repeatable")
@@ -21,9 +23,10 @@ def main(script: str) -> None:
     with exit_on_mistake():
         # Imported late, so that --help is quick and a missing extra is named.
         from deixis.train import ranks
-        from deixis.train.recipe import STAGES, folder_name, load_recipe
+        from deixis.train.recipe import load_recipe
+        from deixis.train.run_folder import JOBS, job_name
 
-        by_file = {f"{folder_name(stage)}.py": stage for stage in STAGES}
+        by_file = {f"{job_name(job)}.py": job for job in JOBS}
         files = [extra for extra in (script, *arguments.extras) if Path(extra).name in by_file]
         overrides = [extra for extra in arguments.extras if extra not in files]
         for override in overrides:
@@ -32,7 +35,7 @@ def main(script: str) -> None:
             if arguments.init and override.startswith(("model.", "model=")):
                 raise DeixisError(f"{override}: with --init, the model's settings are the checkpoint's")
         recipe = load_recipe(arguments.recipe, overrides, arguments.data)
-        stages = sorted({by_file[Path(file).name] for file in files}, key=STAGES.index)
+        stages = sorted({by_file[Path(file).name] for file in files}, key=JOBS.index)
         with ranks.process_group():
             from deixis.train.pipeline import run_stages
 

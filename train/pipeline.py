@@ -9,6 +9,7 @@ from deixis.data import demo
 from deixis.data.corpus import Corpus, former_fingerprint, prepare_corpus
 from deixis.data.nerfstudio import read_nerfstudio
 from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read_manifest
+from deixis.model.companions import COMPANIONS
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import hash_files, read_json
 from deixis.model.hub import pin
@@ -19,8 +20,8 @@ from deixis.train import checkpoints, ranks
 from deixis.train.field_job import build_and_save_field
 from deixis.train.logs import read_log
 from deixis.train.plan import StagePlan
-from deixis.train.recipe import Recipe, Stage, folder_name
-from deixis.train.run_folder import RunFolder
+from deixis.train.recipe import STAGES, Recipe, Stage, folder_name
+from deixis.train.run_folder import Job, RunFolder, job_name
 from deixis.train.trainer import StageTrainer, Start
 
 
@@ -43,12 +44,7 @@ class Pipeline:
             return True
 
         # All data and settings are checked before any large model is loaded.
-        corpus = Corpus.open(ranks.on_first(lambda: prepare_corpus(recipe.data, run.data, self._tower_side())))
-        ranks.say(
-            f"data: {len(corpus.train):,} records to train on and {len(corpus.validation):,} to validate on; "
-            f"{corpus.removed:,} removed for showing a validation or evaluation image"
-        )
-        self._report_unreadable(corpus)
+        corpus = self._corpus()
         plans = ranks.on_first(lambda: self._plan(stages, corpus))
         steps_left = recipe.engine.stop_after
         for stage, plan in zip(stages, plans, strict=True):
@@ -84,6 +80,16 @@ class Pipeline:
         if not folder.exists():
             build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
         ranks.say(f"{name}: finished; the field is in {folder}")
+
+    def _corpus(self) -> Corpus:
+        recipe, run = self.recipe, self.run
+        corpus = Corpus.open(ranks.on_first(lambda: prepare_corpus(recipe.data, run.data, self._tower_side())))
+        ranks.say(
+            f"data: {len(corpus.train):,} records to train on and {len(corpus.validation):,} to validate on; "
+            f"{corpus.removed:,} removed for showing a validation or evaluation image"
+        )
+        self._report_unreadable(corpus)
+        return corpus
 
     def _report_unreadable(self, corpus: Corpus) -> None:
         bad, share = corpus.unreadable, self.recipe.engine.max_skipped
@@ -124,16 +130,28 @@ class Pipeline:
 
     def _begin(self, stage: Stage, plan: StagePlan, corpus: Corpus) -> Start | None:
         """Where the stage starts, or None if it has finished."""
-        recipe, run, name = self.recipe, self.run, folder_name(stage)
+        recipe, name = self.recipe, folder_name(stage)
         settings: dict[str, Any] = {
             stage: plan.recipe.model_dump(mode="json"),
-            "seed": recipe.seed,
             "lora": recipe.lora.model_dump() if "lora" in plan.rates else None,
             "model": None if self.source else recipe.model.model_dump(mode="json"),
-            "data": corpus.fingerprint,
-            "data_parts": corpus.parts,
-            "starting_weights": self._source_hash(),
         }
+        if not self._hold(stage, settings, corpus):
+            return None
+        tasks = ", ".join(f"{count:,} {task}" for task, count in plan.samples_by_task.items())
+        ranks.say(f"{name}: training {', '.join(plan.rates)} from {self.source or recipe.model.backbone}")
+        ranks.say(f"{name}: {plan.schedule.samples:,} samples; one visit to each record gives {tasks}")
+        if plan.idle:
+            ranks.say(f"{name}: nothing in the data trains {', '.join(plan.idle)}")
+        if self.source:
+            return Start(self._manifest(), self.source)
+        return Start(Manifest(model=recipe.model.model_copy(update=self._located(stage))))
+
+    def _hold(self, stage: Job, settings: dict[str, Any], corpus: Corpus) -> bool:
+        """Record what `stage` starts with, or check that it is unchanged. False if the stage has finished."""
+        recipe, run = self.recipe, self.run
+        settings = settings | {"seed": recipe.seed, "starting_weights": self._source_hash()}
+        settings |= {"data": corpus.fingerprint, "data_parts": corpus.parts}
         has_progress = run.has_progress(stage)
         # A resumed stage keeps the commits that it began with, whatever the hub serves by now.
         settings["pinned"] = run.settings(stage)["pinned"] if has_progress else self._pins()
@@ -142,53 +160,49 @@ class Pipeline:
         run.hold_to(stage, settings, has_progress)
         if run.model(stage).exists():
             checkpoints.prune(run.stage(stage), kept=0)
-            return None
+            return False
         if has_progress:
             # Mending a photograph that the run has had to skip is no change of data.
             skipped = "\n".join({entry.get("cause", "") for entry in read_log(run.stage(stage))})
             if changed := next((path for path in corpus.changed_images() if path not in skipped), None):
                 raise DeixisError(f"{changed} has changed or gone since {run.stage(stage)} began; restore it")
+        return True
 
-        tasks = ", ".join(f"{count:,} {task}" for task, count in plan.samples_by_task.items())
-        ranks.say(f"{name}: training {', '.join(plan.rates)} from {self.source or recipe.model.backbone}")
-        ranks.say(f"{name}: {plan.schedule.samples:,} samples; one visit to each record gives {tasks}")
-        if plan.idle:
-            ranks.say(f"{name}: nothing in the data trains {', '.join(plan.idle)}")
-        if self.source:
-            return Start(self._manifest(), self.source)
-        sources = recipe.model.sources() | settings["pinned"]
-        located = {
-            key: source if key in settings["pinned"] else resolve_source(source, run.base)
-            for key, source in sources.items()
-        }
-        return Start(Manifest(model=recipe.model.model_copy(update=located)))
+    def _base_sources(self) -> dict[str, str]:
+        return {} if self.source else self.recipe.model.sources()
 
     def _pins(self) -> dict[str, str]:
-        sources = {} if self.source else self.recipe.model.sources()
-        return {key: pin(source) for key, source in sources.items() if not source.startswith(SCHEMES)}
+        return {key: pin(source) for key, source in self._base_sources().items() if not source.startswith(SCHEMES)}
+
+    def _located(self, stage: Job) -> dict[str, str]:
+        pinned = self.run.settings(stage)["pinned"]
+        return {key: pinned.get(key) or resolve_source(one, self.run.base) for key, one in self._base_sources().items()}
 
     def _source_hash(self) -> str | None:
         return hash_files(TensorReader(self.source, WEIGHTS).paths) if self.source else None
 
-    def _report(self, stage: Stage) -> None:
+    def _report(self, stage: Job) -> None:
         if ranks.is_first():
             entry = read_json(self.run.model(stage) / HISTORY)[-1]
             scores = "".join(f", {name} {score['value']:.3f}" for name, score in entry["scores"].items())
             skipped = f"; {count:,} samples skipped" if (count := entry.get("skipped_samples")) else ""
-            ranks.say(f"{folder_name(stage)}: finished; kept step {entry['steps']}{scores}{skipped}")
+            ranks.say(f"{job_name(stage)}: finished; kept step {entry['steps']}{scores}{skipped}")
 
 
-def run_stages(stages: Sequence[Stage], recipe: Recipe, out: Path, init: str | None = None) -> None:
+def run_stages(jobs: Sequence[Job], recipe: Recipe, out: Path, init: str | None = None) -> None:
     """Inside `ranks.process_group()`."""
-    run = RunFolder(out)
+    from deixis.train.companion_pipeline import CompanionPipeline
+
+    run, stages = RunFolder(out), [stage for stage in STAGES if stage in jobs]
     ranks.on_first(run.claim)
     try:
         if not all(ranks.gather(run.exists())):
             ranks.fail(f"{run.path} is not the same folder on every node; choose one on a shared file system")
-        pipeline = Pipeline(stages, recipe, run, init)
-        if not pipeline.train():
+        pipelines = [Pipeline(stages, recipe, run, init)] if stages else []
+        pipelines += [CompanionPipeline(kind, recipe, run, init) for kind in COMPANIONS if kind in jobs]
+        if not all(pipeline.train() for pipeline in pipelines):
             ranks.say("stopped at engine.stop_after; the same command goes on from here")
         elif "field" in stages and ranks.is_first():
-            pipeline.build_field()
+            pipelines[0].build_field()
     finally:
         run.release()

@@ -6,12 +6,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from deixis.model.companions import COMPANIONS, Companion
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_json, read_versioned_json, remove_drafts, require_free, write_json
 from deixis.train.recipe import STAGES, Stage, folder_name
 
+Job = Stage | Companion
+JOBS: tuple[Job, ...] = (*STAGES, *COMPANIONS)
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 6  # the data loaders of a killed run hold its lock until they notice, which takes up to five
+
+
+def job_name(job: Job) -> str:
+    """The name of its entry file, and of its folder in a run."""
+    return job if job == "recognizer" or job == "captioner" else folder_name(job)
 
 
 class RunFolder:
@@ -19,6 +27,7 @@ class RunFolder:
         self.path = path.expanduser().resolve()
         self.base, self.data, self.cache = self.path / "base", self.path / "data", self.path / "cache"
         self.field = self.stage("field") / "field"
+        self.holder = self.stage("recognizer") / "holder"  # base models alone, if no other model is to hold it
         self._marker = self.path / "run.json"
         self._lock = FileLock(self.path / ".lock")
 
@@ -32,7 +41,7 @@ class RunFolder:
             self._lock.acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise DeixisError(f"{self.path}: another run is writing to this folder") from None
-        for folder in (self.path, self.base, self.data, *map(self.stage, STAGES), *self.cache.glob("*/")):
+        for folder in (self.path, self.base, self.data, *map(self.stage, JOBS), *self.cache.glob("*/")):
             remove_drafts(folder)
 
     def release(self) -> None:
@@ -46,14 +55,14 @@ class RunFolder:
             raise DeixisError(f"{self.path}: not a run, as it has no {self._marker.name}")
         read_versioned_json(self._marker, FORMAT_VERSION)
 
-    def stage(self, stage: Stage) -> Path:
-        return self.path / folder_name(stage)
+    def stage(self, stage: Job) -> Path:
+        return self.path / job_name(stage)
 
-    def model(self, stage: Stage) -> Path:
+    def model(self, stage: Job) -> Path:
         """A stage's result. It exists once the stage has finished."""
         return self.stage(stage) / "model"
 
-    def has_progress(self, stage: Stage) -> bool:
+    def has_progress(self, stage: Job) -> bool:
         return self.model(stage).exists() or any(self.stage(stage).glob("checkpoint-*"))
 
     def latest_model(self, before: Stage) -> Path | None:
@@ -65,10 +74,10 @@ class RunFolder:
                 raise DeixisError(f"{self.stage(stage)} is unfinished; run that stage again to resume it")
         return None
 
-    def settings(self, stage: Stage) -> dict[str, Any]:
+    def settings(self, stage: Job) -> dict[str, Any]:
         return read_json(self.stage(stage) / "settings.json")
 
-    def hold_to(self, stage: Stage, settings: dict[str, Any], has_progress: bool) -> None:
+    def hold_to(self, stage: Job, settings: dict[str, Any], has_progress: bool) -> None:
         """Record what a stage starts with, or refuse to go on with anything else."""
         if not has_progress:
             write_json(self.stage(stage) / "settings.json", settings)

@@ -13,16 +13,16 @@ from deixis.model.files import atomic_folder, write_json
 from deixis.model.tensors import TensorReader, write_tensors
 from deixis.train import ranks
 from deixis.train.checkpoints import MOMENTS, PROGRESS, Progress, prune, read_progress, write_checksums
-from deixis.train.engine import Engine
+from deixis.train.sharding import ShardedEngine
 
 
-def save_checkpoint(engine: Engine, stage: Path, progress: Progress) -> None:
+def save_checkpoint(engine: ShardedEngine, stage: Path, progress: Progress) -> None:
     tensors = {WEIGHTS: engine.gather(), **{moment: engine.gather(moment) for moment in MOMENTS}}
     _write(stage / f"checkpoint-{progress.steps_done:08d}", tensors, {PROGRESS: progress.model_dump()}, write_checksums)
     ranks.on_first(lambda: prune(stage))  # only now that the new one is whole
 
 
-def resume(engine: Engine, checkpoint: Path) -> Progress:
+def resume(engine: ShardedEngine, checkpoint: Path) -> Progress:
     progress = read_progress(checkpoint)
     engine.restore_weights(TensorReader(checkpoint, WEIGHTS))
     engine.restore_moments({moment: TensorReader(checkpoint, moment) for moment in MOMENTS}, progress.steps_done)
@@ -30,7 +30,12 @@ def resume(engine: Engine, checkpoint: Path) -> Progress:
 
 
 def save_model(
-    engine: Engine, folder: Path, manifest: Manifest, earlier: Mapping[str, Tensor], notes: Mapping[str, Any], run: Path
+    engine: ShardedEngine,
+    folder: Path,
+    manifest: Manifest,
+    earlier: Mapping[str, Tensor],
+    notes: Mapping[str, Any],
+    run: Path,
 ) -> None:
     """The engine's weights, with those of `earlier` stages that this one left frozen."""
     carried = ((name, earlier[name]) for name in earlier if name not in engine.parameters and ranks.is_first())

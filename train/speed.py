@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,15 +17,20 @@ _PROBE_SIDE, _PROBE_RUNS = 4096, 10
 class Speedometer:
     """Made before DeepSpeed shards the weights. Call `start`, `loaded` and `finish` around each step."""
 
-    def __init__(self, network: GroundedNetwork, ranks: int) -> None:
+    def __init__(self, network: Any, ranks: int) -> None:
         self._device, self._ranks = network.device, ranks
+        self._began = self._loaded = time.perf_counter()
+        self._peak: float | None = None
+        if isinstance(network, GroundedNetwork):
+            self._count_work(network)
+
+    def _count_work(self, network: GroundedNetwork) -> None:
         # A weight costs two operations a token in each pass: forward, back to the inputs and, if it trains, to itself.
         self._per_token = sum((4 + 2 * one.requires_grad) * one.numel() for one in _linear_weights(network.language))
         self._per_label = (4 + 2 * network.output.weight.requires_grad) * network.output.weight.numel()
         tower = sum((2 + 4 * one.requires_grad) * one.numel() for one in _linear_weights(network.tower))
         self._per_image = tower * network.tower.grid**2
         self._peak = _peak_rate(self._device, network.dtype) if self._device.type == "cuda" else None
-        self._began = self._loaded = time.perf_counter()
 
     def start(self) -> None:
         self._began = time.perf_counter()

@@ -34,8 +34,8 @@ class _Karpathy(BaseModel):
 
 
 class Captions(Benchmark):
-    protocol = "One greedy caption for each image, against all its references, by pycocoevalcap."
-    takes = ("instruction", "max_new_tokens", "tokenizer")
+    protocol = "One freely decoded caption for each image, against all its references, by pycocoevalcap."
+    takes = ("instruction", "max_new_tokens", "tokenizer", "beams")
     max_new_tokens = 48
     ranked_by = ("cider",)
 

@@ -12,8 +12,10 @@ import typer
 from deixis.model.errors import DeixisError
 from deixis.scripts.options import Json, report
 
-Name = Literal["train", "train-tuned", "train-chat", "train-heads", "sampler", "describe", "ground", "decode", "masks"]
-_MODULES = {"train": "training", "sampler": "sampler", "masks": "masks"}
+Name = Literal[
+    "train", "train-tuned", "train-chat", "train-heads", "sampler", "describe", "ground", "decode", "masks", "recognize"
+]
+_MODULES = {"train": "training", "sampler": "sampler", "masks": "masks", "recognize": "recognition"}
 
 
 def _count(text: str) -> Any:
@@ -30,11 +32,12 @@ def bench(
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of both sides.")] = "auto",
     questions: Annotated[int | None, _count("For each image in training. [default: 7]")] = None,
     images: Annotated[int | None, _count("In each training step, or in all for masks.")] = None,
-    regions: Annotated[int | None, _count("Regions or phrases. [default: 32 to describe, 16 to ground]")] = None,
+    regions: Annotated[int | None, _count("Regions, phrases or labels. [default: 32, 16 or 10]")] = None,
     tokens: Annotated[int | None, _count("In each answer. [default: 16 to describe, 128 to decode]")] = None,
     side: Annotated[int, typer.Option(min=16, max=8000, help="The width of the generated images.")] = 640,
     steps: Annotated[int, _count("Timed training steps, or repeats, after warming up. [default: 3]")] = 3,
     data: Annotated[Path | None, typer.Option(help="Labelled masks, for masks. [default: the demo's]")] = None,
+    blocks: Annotated[int | None, _count("For recognize: time an untrained recognizer of so many.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time Deixis beside a baseline on the same work."""
@@ -56,6 +59,7 @@ def bench(
             side,
             steps,
             data,
+            blocks,
         )
         module = import_module(f"{__package__}.{_MODULES.get(name.partition('-')[0], 'inference')}")
         try:

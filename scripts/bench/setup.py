@@ -40,6 +40,7 @@ class Setup:
     side: int = 640
     steps: int = 3
     data: Path | None = None
+    blocks: int | None = None
 
     @property
     def on_gpu(self) -> bool:
