@@ -11,6 +11,7 @@ _EXTRA_OF_MODULE = {
     "skimage": "train",
     "tensorboard": "train",
     "inflect": "train",
+    "HanTa": "train",
     "pyarrow": "train",
     "accelerate": "eval",
     "cv2": "eval",

@@ -83,6 +83,11 @@ def _llama() -> tuple[Any, ...]:
     return hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)), tokenizer
 
 
+def _cnn() -> tuple[Any, ...]:
+    statistics = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    return (hf.TimmWrapperModel(hf.TimmWrapperConfig(architecture="test_convnext", pretrained_cfg=statistics)),)
+
+
 def _sam(kind: Any, config: Any, vision: dict[str, Any]) -> tuple[Any, ...]:
     prompts = {"hidden_size": 32, "image_size": 128, "patch_size": 16}
     decoder = {"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 32}
@@ -129,5 +134,6 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "dino": lambda: (hf.Dinov2Model(hf.Dinov2Config(**_VISION)), square_processor(64)),
     "sam": lambda: _sam(hf.SamModel, hf.SamConfig, _SAM_VISION),
     "sam2": lambda: _sam(hf.Sam2Model, hf.Sam2Config, _SAM2_VISION),
+    "cnn": _cnn,
     "bert": lambda: (hf.BertModel(hf.BertConfig(**_LAYERS, vocab_size=272, initializer_range=0.5)), byte_tokenizer()),
 }

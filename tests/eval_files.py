@@ -191,5 +191,7 @@ def write_all(root):
         "llava-bench": write_llava(root / "llava"),
         "pope": pope,
         "captions": captions,
+        "attention": objects,
+        "recognition": objects.parent,
         "retention": pope,
     }

@@ -61,10 +61,11 @@ def rows_of(folder):
     return list(map(json.loads, (folder / "answers.jsonl").read_text().splitlines()))
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name != "recognition"])
 def test_a_model_answers_every_question_and_its_answers_score_the_same_as_a_file(run, command, data, tmp_path, name):
     options = ["--tokenizer", "plain"] * (name == "captions") + ["--threshold", 0.99] * (name == "gres")
     chats = name in ("regions", "grounding-bench", "ferret-bench", "llava-bench", "pope", "captions", "retention")
+    chats |= name == "attention"
     brief = ["--max-new-tokens", 6] * chats
     result = run(name, *options, *brief, "--out", "run")
     assert result["missing"] == 0 and result["unparsable"] < result["samples"] == len(rows_of(tmp_path / "run"))

@@ -3,6 +3,7 @@ from helpers import ROOT
 
 from deixis.data.corpus import Corpus, DataSettings, prepare_corpus
 from deixis.model import DeixisError
+from deixis.model.companions import COMPANIONS
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import STAGES, load_recipe
 
@@ -12,7 +13,9 @@ def corpus(photographs, tmp_path_factory):
     return Corpus.open(prepare_corpus(DataSettings(train=[str(photographs)]), tmp_path_factory.mktemp("corpus"), 512))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "train/recipes").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in (ROOT / "train/recipes").glob("*.yaml")} - {*COMPANIONS})
+)
 def test_each_shipped_stage_needs_only_what_earlier_ones_train(name, corpus):
     recipe, trained = load_recipe(name), set()
     for stage in filter(None, (getattr(recipe, stage) for stage in STAGES[:4])):

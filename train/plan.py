@@ -10,11 +10,12 @@ from deixis.data.schedule import Schedule
 from deixis.data.tasks import PHRASE_TASKS, REGION_TASKS, Task
 from deixis.model.config import ModelConfig, Part
 from deixis.model.errors import DeixisError
+from deixis.train.pacing import Plan
 from deixis.train.recipe import StageRecipe
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class StagePlan(Plan):
     recipe: StageRecipe
     schedule: Schedule
     samples_by_task: dict[Task, int]  # from one visit to each record; tasks with no data are left out
@@ -57,14 +58,3 @@ class StagePlan:
         schedule = Schedule(per_record, recipe.batch, samples, seed, repeats)
         idle = [part for part in wanted if part not in rates]
         return cls(recipe, schedule, by_task, rates, idle, uses_head, uses_regions, bool(uses_masks))
-
-    def rate_factor(self, step: int) -> float:
-        """Linear warm-up, then cosine decay."""
-        warmup = math.ceil(self.recipe.warmup * self.schedule.steps)
-        if step < warmup:
-            return (step + 1) / warmup
-        return 0.5 + 0.5 * math.cos(math.pi * (step - warmup) / (self.schedule.steps - warmup))
-
-    def validates_after(self, steps_done: int) -> bool:
-        count, steps = self.recipe.validations, self.schedule.steps
-        return steps_done * count // steps > (steps_done - 1) * count // steps

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from deixis.data.corpus import DataSettings
 from deixis.data.tasks import Task
+from deixis.model.companions import Companion
 from deixis.model.config import Attention, LoraSettings, ModelConfig, Part, Precision, Settings, parse, parse_yaml
 from deixis.model.errors import DeixisError
 from deixis.model.field.building import FieldSettings
 from deixis.model.files import read_text
+from deixis.train.companion_recipes import CaptionerRecipe, RecognizerRecipe
+from deixis.train.pacing import LoopRecipe
 
 Stage = Literal["align", "ground", "chat", "refer", "field"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -35,28 +38,18 @@ class LossWeights(Settings):
     cells_per_object: PositiveInt = 4
 
 
-class StageRecipe(Settings):
+class StageRecipe(LoopRecipe):
     train: dict[Part, NonNegativeFloat]  # each part's peak learning rate; the others, and those at 0, are frozen
     tasks: dict[Task, NonNegativeInt]  # at most this many samples of each task in one visit to an image
-    samples: PositiveInt | None = None  # the stage's length; if unset, `epochs` decides
-    epochs: PositiveFloat = 1
-    batch: PositiveInt = 32  # samples in a step, over all ranks
-    warmup: float = Field(default=0.03, ge=0, le=1)
-    weight_decay: NonNegativeFloat = 0
-    clip: NonNegativeFloat = 1
     loss: LossWeights = LossWeights()
     flip: bool = True  # mirror half the visits to images whose texts allow it
     masks_per_image: NonNegativeInt = 4
-    validations: NonNegativeInt = 4  # evenly spaced, the last at the end
-    keep: Literal["last", "best"] = "last"
 
     @model_validator(mode="after")
     def _is_trainable(self) -> Self:
         # Snapping calls the decoder a different number of times on each rank, which ZeRO-3 cannot follow.
         if self.train.get("prompt_path") and self.train.get("sam_decoder"):
             raise ValueError("prompt_path and sam_decoder cannot train in the same stage")
-        if self.keep == "best" and not self.validations:
-            raise ValueError("keep=best needs at least one validation")
         return self
 
 
@@ -79,7 +72,7 @@ class EngineSettings(Settings):
     cache_gb: NonNegativeFloat = 8  # disk for frozen encoders' features
     save_minutes: NonNegativeFloat = 10
     max_skipped: float = Field(default=0.05, ge=0, le=1)  # the share of unusable samples that stops the run
-    skip_steps: dict[Stage, list[PositiveInt]] = {}  # noqa: RUF012  # steps whose samples are left out
+    skip_steps: dict[Stage | Companion, list[PositiveInt]] = {}  # noqa: RUF012  # their samples are left out
     stop_after: PositiveInt | None = None  # save and exit after this many steps of this command
 
     @model_validator(mode="after")
@@ -102,6 +95,8 @@ class Recipe(Settings):
     chat: StageRecipe | None = None
     refer: StageRecipe | None = None
     field: FieldRecipe = FieldRecipe()
+    recognizer: RecognizerRecipe | None = None
+    captioner: CaptionerRecipe | None = None
 
 
 def load_recipe(name: str, overrides: Sequence[str] = (), data: Sequence[str] = ()) -> Recipe:

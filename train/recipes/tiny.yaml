@@ -38,3 +38,16 @@ field:
   embedder: tiny:bert
   clicks_per_side: 3
   min_mask_quality: 0
+recognizer:
+  model: {blocks: 1, lora: {rank: 4, alpha: 8}}
+  train: {lora: 3e-3, adapter: 3e-3}
+  samples: 8
+  batch: 2
+  validations: 1
+captioner:
+  model: {encoder: "tiny:cnn", side: 64, width: 16, attention_width: 8}
+  train: {decoder: 1e-2}
+  min_word_count: 1
+  samples: 8
+  batch: 2
+  validations: 1
