@@ -1,5 +1,6 @@
-"""The one exception for mistakes that a user can correct."""
+"""Mistakes that a user can correct."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 _EXTRA_OF_MODULE = {
     "datasets": "train",
     "deepspeed": "train",
-    "pycocotools": "train",
+    "psutil": "train",
     "skimage": "train",
     "tensorboard": "train",
     "inflect": "train",
@@ -18,11 +19,19 @@ _EXTRA_OF_MODULE = {
     "openai": "synthesis",
     "sentence_transformers": "field",
     "flash_attn": "flash",
+    "fastapi": "web",
+    "starlette": "web",
+    "uvicorn": "web",
+    "supervision": "supervision",
 }
 
 
 class DeixisError(ValueError):
     """Bad input or settings. The message names the file, the record and the cause."""
+
+
+class MissingExtraError(ModuleNotFoundError):
+    """The message holds the command that installs it."""
 
 
 @contextmanager
@@ -35,15 +44,23 @@ def blame(where: object) -> Iterator[None]:
 
 
 @contextmanager
-def exit_on_mistake() -> Iterator[None]:
-    """For entry points: one line and a non-zero status instead of a traceback."""
+def naming_extras() -> Iterator[None]:
+    """An import inside that fails for want of an extra gives the command that installs it."""
     try:
         yield
-    except (DeixisError, OSError) as error:
-        sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_OF_MODULE:
             raise
-        sys.exit(
-            f'error: {error.name} is missing; in the checkout, run pip install ".[{_EXTRA_OF_MODULE[error.name]}]"'
-        )
+        # This Python's pip reads the extra from the Deixis that it has. Another would look for that name on an index.
+        command = f'{shlex.quote(sys.executable)} -m pip install "deixis[{_EXTRA_OF_MODULE[error.name]}]"'
+        raise MissingExtraError(f"{error.name} is missing; install it with: {command}", name=error.name) from None
+
+
+@contextmanager
+def exit_on_mistake() -> Iterator[None]:
+    """For entry points: one line and a non-zero status instead of a traceback."""
+    try:
+        with naming_extras():
+            yield
+    except (DeixisError, MissingExtraError, OSError) as error:
+        sys.exit(f"error: {error}")

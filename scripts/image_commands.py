@@ -1,7 +1,8 @@
-"""`deixis ask`, `ground` and `describe`."""
+"""`deixis ask`, `ground`, `describe` and `recognize`."""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,8 +13,14 @@ if TYPE_CHECKING:
     from deixis.model import Grounding, Region
 
 _FORMS = "X,Y for a click; X1,Y1,X2,Y2 for a box; 'X,Y X,Y ...' for a scribble; or a mask's image file"
+_RESULT_FILES = (".jsonl", ".json")
+Images = Annotated[Path, typer.Argument(help="An image, or a folder of them.")]
 Regions = Annotated[list[str] | None, typer.Option("--region", "-r", help=f"In pixels: {_FORMS}. Repeatable.")]
 Snap = Annotated[bool, typer.Option("--snap", help="Let SAM turn clicks and boxes into the object's outline.")]
+Output = Annotated[
+    Path | None,
+    typer.Option("--out", help="A picture; or results, as .jsonl or as COCO .json. [default: a file in out/]"),
+]
 
 
 def ask(
@@ -22,6 +29,7 @@ def ask(
     region: Regions = None,
     mark: Annotated[list[str] | None, typer.Option(help="A region to number on the image, from 1. Repeatable.")] = None,
     grounded: Annotated[bool, typer.Option("--grounded", help="Outline what the answer names.")] = False,
+    explain: Annotated[bool, typer.Option("--explain", help="Also draw where the model looked for each word.")] = False,
     snap: Snap = False,
     max_new_tokens: int = 128,
     temperature: float = 0.0,
@@ -34,58 +42,122 @@ def ask(
 
     photo, regions, marks = load_image(image), _parse_regions(region, snap), _parse_regions(mark, False)
     from deixis.model import GroundedModel
-    from deixis.model.drawing import draw_groundings, draw_marks, draw_regions
+    from deixis.model.drawing import draw_attention, draw_groundings, draw_marks, draw_regions
 
     reply = GroundedModel.from_pretrained(model).chat(
-        photo, question, regions, grounded, marks=marks, max_new_tokens=max_new_tokens, temperature=temperature
+        photo,
+        question,
+        regions,
+        grounded,
+        marks=marks,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        explain=explain,
     )
     picture = draw_regions(draw_groundings(photo, reply.groundings), regions, [one.name for one in regions])
-    path = write_picture(draw_marks(picture, marks), out, f"{image.stem}-ask", image)
-    report(reply.summary() | {"picture": str(path)}, as_json, [reply.text, *_lines(reply.groundings)])
+    pictures = {"picture": write_picture(draw_marks(picture, marks), out, f"{image.stem}-ask", image)}
+    if reply.attention:
+        sheet, first = draw_attention(photo, reply.attention), pictures["picture"]
+        pictures["attention_picture"] = write_picture(sheet, None, f"{first.stem}-attention", folder=first.parent)
+    paths = {name: str(path) for name, path in pictures.items()}
+    report(reply.summary() | paths, as_json, [reply.text, *_lines(reply.groundings)])
 
 
 def ground(
-    image: Path,
-    phrases: list[str],
+    image: Images,
+    phrases: Annotated[list[str] | None, typer.Argument()] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Instead of phrases, all that is recognised.")] = False,
+    top_k: Annotated[int, typer.Option(min=1, help="With --all, how many names to look for.")] = 10,
     threshold: Annotated[float | None, typer.Option(help="The lowest score to keep. [default: the model's]")] = None,
     tiles: Annotated[bool | None, typer.Option(help="Search a large image tile by tile. [default: as trained]")] = None,
     model: Model = None,
-    out: Picture = None,
+    out: Output = None,
     as_json: Json = False,
 ) -> None:
     """Find and outline each phrase."""
+    if everything == bool(phrases):
+        raise DeixisError("give either phrases or --all")
+    if everything and (threshold, tiles) != (None, None):
+        raise DeixisError("--threshold and --tiles go with phrases, not with --all")
+    if _is_batch(image, out):
+        options = {"phrases": phrases, "threshold": threshold, "tiles": tiles} if phrases else {"top_k": top_k}
+        return _run_batch("ground" if phrases else "ground_all", image, out, model, as_json, options)
     from deixis.model.image import load_image
 
     photo = load_image(image)
     from deixis.model import GroundedModel
     from deixis.model.drawing import draw_groundings
 
-    found = GroundedModel.from_pretrained(model).ground(photo, phrases, threshold, tiles=tiles)
+    loaded = GroundedModel.from_pretrained(model)
+    found = loaded.ground(photo, phrases, threshold, tiles=tiles) if phrases else loaded.ground_all(photo, top_k)
     path = write_picture(draw_groundings(photo, found), out, f"{image.stem}-ground", image)
     report({"groundings": [one.summary() for one in found], "picture": str(path)}, as_json, _lines(found))
 
 
 def describe(
-    image: Path,
+    image: Images,
     region: Regions = None,
     snap: Snap = False,
     model: Model = None,
-    out: Picture = None,
+    out: Output = None,
     as_json: Json = False,
 ) -> None:
     """Caption each region or, with none, the whole image."""
+    regions = _parse_regions(region, snap)
+    if _is_batch(image, out):
+        return _run_batch("describe", image, out, model, as_json, {"regions": regions})
     from deixis.model.image import load_image
 
-    photo, regions = load_image(image), _parse_regions(region, snap)
+    photo = load_image(image)
     from deixis.model import GroundedModel, Region
-    from deixis.model.conversation import CAPTION_PROMPTS
     from deixis.model.drawing import draw_regions
+    from deixis.scripts import jobs
 
-    loaded = GroundedModel.from_pretrained(model)
-    captions = loaded.describe(photo, regions) if regions else [loaded.chat(photo, CAPTION_PROMPTS[0]).text]
+    captions = jobs.describe(GroundedModel.from_pretrained(model), photo, regions)["captions"]
     picture = draw_regions(photo, regions or [Region.box(0, 0, *photo.size)], captions)
     path = write_picture(picture, out, f"{image.stem}-describe", image)
     report({"captions": captions, "picture": str(path)}, as_json, captions)
+
+
+def recognize(
+    image: Images,
+    region: Annotated[str | None, typer.Option("--region", "-r", help=f"Name only this: {_FORMS}.")] = None,
+    snap: Snap = False,
+    top_k: Annotated[int, typer.Option(min=1, help="How many names.")] = 10,
+    model: Model = None,
+    out: Annotated[Path | None, typer.Option(help="Results, as .jsonl or COCO .json. [default: a folder's go to out/]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Name the things in an image, best first."""
+    regions = [] if region is None else _parse_regions([region], snap)
+    if out or image.is_dir():
+        return _run_batch("recognize", image, out, model, as_json, {"regions": regions, "top_k": top_k})
+    from deixis.model.image import load_image
+
+    photo = load_image(image)
+    from deixis.model import GroundedModel
+    from deixis.scripts import jobs
+
+    labels = jobs.recognize(GroundedModel.from_pretrained(model), photo, top_k, regions)["labels"]
+    report({"labels": labels}, as_json, [f"{one['text']}: score {one['score']:.2f}" for one in labels])
+
+
+def _is_batch(image: Path, out: Path | None) -> bool:
+    return image.is_dir() or (out is not None and out.suffix.lower() in _RESULT_FILES)
+
+
+def _run_batch(job: str, source: Path, out: Path | None, model: str | None, as_json: bool, options: dict[str, Any]) -> None:
+    """`job` is a function of `jobs`, and `options` are its arguments."""
+    out = out or Path("out") / f"{source.resolve().name}-{job.replace('_', '-')}.jsonl"
+    if out.suffix.lower() not in _RESULT_FILES:
+        raise DeixisError(f"{out}: a file of results ends in .jsonl, or in .json for COCO's form")
+    from deixis.scripts import jobs
+    from deixis.scripts.batch import run_batch
+
+    result = run_batch(source, out, model, partial(getattr(jobs, job), **options))
+    summary = f"{out}: {result['images']:,} images, {result['resumed']:,} of them from an earlier run"
+    report(result, as_json, [*(f"left out: {problem}" for problem in result["problems"]), summary])
+    raise typer.Exit(bool(result["problems"]))
 
 
 def _parse_regions(texts: list[str] | None, snap: bool) -> list["Region"]:

@@ -1,0 +1,1 @@
+"""`deixis serve`: the web app and its HTTP API."""

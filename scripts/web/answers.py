@@ -1,0 +1,61 @@
+"""The work behind each route, done on the worker's thread."""
+
+import base64
+import io
+from typing import TYPE_CHECKING, Any
+
+from deixis.data.export import write_groundings, write_mask
+from deixis.model.errors import DeixisError
+from deixis.scripts.web.inputs import AskInput, ImageInput, OutlineInput, read_image, read_regions
+from deixis.scripts.web.worker import OnText
+
+if TYPE_CHECKING:
+    from deixis.model import GroundedModel
+
+_PREVIEW_SIDE = 2048
+
+
+def ask(model: "GroundedModel", request: AskInput, on_text: OnText | None = None) -> dict[str, Any]:
+    image = None if request.image is None else read_image(request.image)
+    reply = model.chat(
+        image,
+        request.question,
+        read_regions(request.regions, image),
+        request.grounded,
+        marks=read_regions(request.marks, image, "mark"),
+        history=request.history,
+        max_new_tokens=request.max_new_tokens,
+        temperature=request.temperature,
+        explain=request.explain,
+        on_text=on_text,
+    )
+    result: dict[str, Any] = {"text": reply.text, "groundings": write_groundings(reply.groundings)}
+    if request.explain:
+        result["attention"] = [
+            {"word": one.word, "map": one.map.astype(float).round(6).tolist()} for one in reply.attention
+        ]
+    return result if image is None else {"width": image.width, "height": image.height, **result}
+
+
+def preview(request: ImageInput) -> dict[str, Any]:
+    """The image as the model gets it. Browsers read fewer formats, and some of them differently."""
+    image, file = read_image(request.image), io.BytesIO()
+    size = {"width": image.width, "height": image.height}
+    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    image.save(file, "JPEG", quality=92, subsampling=0)
+    return {**size, "preview": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
+
+
+def outline(model: "GroundedModel", request: OutlineInput) -> dict[str, Any]:
+    """What a click or box stands for when it snaps."""
+    import torch
+
+    from deixis.model.nets.sam import to_mask
+
+    image = read_image(request.image)
+    (region,) = read_regions([request.region], image)
+    if region.kind not in ("point", "box"):
+        raise DeixisError("only a point or a box snaps to an outline")
+    with torch.no_grad():
+        mask = to_mask(model.network.sam.outline(model.encode(image).sam, image.size, region), image.size)
+    return {"width": image.width, "height": image.height, "mask": write_mask(mask)}
