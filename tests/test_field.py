@@ -1,77 +1,33 @@
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import mask_iou
+from panels import PANELS, photograph, write_field, write_scene
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from deixis.data import demo
 from deixis.data.nerfstudio import read_nerfstudio
 from deixis.model import Camera, DeixisError, LanguageField
-from deixis.model.field import building
-from deixis.model.field.embedder import TextEmbedder
 from deixis.model.field.fusion import fuse_depth
 from deixis.model.field.gaussians import MIN_ALPHA, Blend, Gaussians
-
-# Flat panels that face the cameras, far to near: caption, colour, x range, y range (up), distance.
-PANELS = [
-    ("a brick wall", (90, 90, 90), (-9, 9), (-9, 9), 3.0),
-    ("a red apple", (255, 0, 0), (-0.6, -0.2), (0.1, 0.4), 2.0),
-    ("a blue bicycle", (0, 0, 255), (0.1, 0.5), (-0.4, -0.1), 1.5),
-]
-
-
-def photograph(x):
-    """Colour, depth in millimetres and panel numbers, as a nerfstudio camera at (x, 0, 0) sees them."""
-    rows, columns = np.mgrid[:90, :160] + 0.5
-    which = np.zeros((90, 160), int)
-    for number, (_, _, (x1, x2), (y1, y2), distance) in enumerate(PANELS):
-        across, up = x + (columns - 80) / 120 * distance, (45 - rows) / 120 * distance
-        which[(x1 < across) & (across < x2) & (y1 < up) & (up < y2)] = number
-    return (
-        np.uint8([panel[1] for panel in PANELS])[which],
-        np.uint16([1000 * panel[4] for panel in PANELS])[which],
-        which,
-    )
 
 
 @pytest.fixture(scope="module")
 def scene(tmp_path_factory):
-    folder, frames = tmp_path_factory.mktemp("scene"), []
-    for index, x in enumerate([-0.3, 0, 0.3]):
-        colour, depth, _ = photograph(x)
-        Image.fromarray(colour).save(folder / f"{index}.png")
-        Image.fromarray(depth).save(folder / f"{index}-depth.png")
-        pose = np.eye(4) + x * np.eye(4, k=3)
-        frames.append(
-            {"file_path": f"{index}.png", "depth_file_path": f"{index}-depth.png", "transform_matrix": pose.tolist()}
-        )
-    camera = {"w": 160, "h": 90, "fl_x": 120, "fl_y": 120, "cx": 80, "cy": 45}
-    (folder / "transforms.json").write_text(json.dumps(camera | {"frames": frames}))
-    return folder
+    return write_scene(tmp_path_factory.mktemp("scene"))
 
 
 @pytest.fixture(scope="module")
-def field(scene, tmp_path_factory):
-    """With true masks and captions in place of the models', and the real text embedder."""
+def folder(scene, tmp_path_factory):
+    return write_field(scene, tmp_path_factory.mktemp("field"))
 
-    def masks(_sam, image, *_):
-        return torch.stack([torch.from_numpy((np.array(image) == panel[1]).all(2)) * 2.0 - 1 for panel in PANELS])
 
-    def describe(image, regions):
-        names = {panel[1]: panel[0] for panel in PANELS}
-        return [names[tuple(np.array(image)[region.data][0])] for region in regions]
-
-    network = SimpleNamespace(sam=SimpleNamespace(encode=lambda image: image))
-    model = SimpleNamespace(require=lambda *_: None, network=network, describe=describe)
-    settings, folder = building.FieldSettings(), tmp_path_factory.mktemp("field")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(building, "automatic_masks", masks)
-        building.build_field(read_nerfstudio(scene), model, TextEmbedder(settings.embedder), settings).save(folder)
+@pytest.fixture(scope="module")
+def field(folder):
     return LanguageField.load(folder)
 
 

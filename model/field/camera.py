@@ -35,9 +35,16 @@ class Camera:
     def size(self) -> tuple[int, int]:
         return self.width, self.height
 
+    @property
+    def pose(self) -> np.ndarray:
+        """Camera to world, [4, 4]. Its columns are right, down, forward and the camera's position."""
+        return np.linalg.inv(self.world_to_camera)
+
     def reduced(self, longest_side: int) -> "Camera":
         """The same view with fewer pixels."""
-        width, height = (max(1, round(side * min(1, longest_side / max(self.size)))) for side in self.size)
+        return self.resized(*(max(1, round(side * min(1, longest_side / max(self.size)))) for side in self.size))
+
+    def resized(self, width: int, height: int) -> "Camera":
         x, y = width / self.width, height / self.height
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
 
@@ -55,12 +62,17 @@ class Camera:
         plane = plane + self._lens_shift(plane.clamp(-limit, limit))
         return plane * plane.new_tensor([self.fx, self.fy]) + plane.new_tensor([self.cx, self.cy]), local[:, 2]
 
+    def sees(self, points: Tensor) -> Tensor:
+        """bool [n]: which world points fall in the picture, whatever stands in front of them."""
+        pixels, depths = self.project(points)
+        return (depths > 0) & ((pixels >= 0) & (pixels < torch.tensor(self.size))).all(1)
+
     def unproject(self, pixels: Tensor, depths: Tensor) -> Tensor:
         """The inverse of `project`."""
         plane = seen = (pixels - pixels.new_tensor([self.cx, self.cy])) / pixels.new_tensor([self.fx, self.fy])
         for _ in range(10 if any(self.distortion) else 0):
             plane = seen - self._lens_shift(plane)
-        matrix = pixels.new_tensor(np.linalg.inv(self.world_to_camera))
+        matrix = pixels.new_tensor(self.pose)
         return torch.cat([plane * depths[:, None], depths[:, None]], 1) @ matrix[:3, :3].T + matrix[:3, 3]
 
     def _lens_shift(self, plane: Tensor) -> Tensor:

@@ -29,6 +29,11 @@ class Gaussians:
     def __getitem__(self, index: Tensor) -> "Gaussians":
         return Gaussians(*(values[index] for values in vars(self).values()))
 
+    def axes(self) -> Tensor:
+        """[n, 3, 3] in the world frame: each column is one principal axis, as long as its standard deviation."""
+        turns = torch.from_numpy(Rotation.from_quat(self.rotations.numpy()[:, [1, 2, 3, 0]]).as_matrix()).float()
+        return turns * self.scales[:, None]
+
     def footprints(self, camera: Camera) -> Tensor:
         """Covariances [n, 2, 2] on the screen, in square pixels."""
         local = camera.to_camera(self.means)
@@ -37,8 +42,7 @@ class Gaussians:
         slopes = torch.stack(
             [camera.fx / z, zero, -camera.fx * x / z**2, zero, camera.fy / z, -camera.fy * y / z**2], 1
         )
-        turns = torch.from_numpy(Rotation.from_quat(self.rotations.numpy()[:, [1, 2, 3, 0]]).as_matrix()).float()
-        axes = slopes.view(-1, 2, 3) @ local.new_tensor(camera.world_to_camera[:3, :3]) @ (turns * self.scales[:, None])
+        axes = slopes.view(-1, 2, 3) @ local.new_tensor(camera.world_to_camera[:3, :3]) @ self.axes()
         return axes @ axes.transpose(1, 2) + BLUR * torch.eye(2)
 
 

@@ -2,14 +2,17 @@
 
 import os
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from deixis.model import hub
@@ -28,6 +31,7 @@ _CANONICAL = ("object", "things", "stuff", "texture")
 _SHARPNESS = 10
 _MIN_RELEVANCY = 0.6
 _RUNNER_UP_GAP = 0.15  # a region this much less similar than the best one is a different thing
+_OWNED = 0.5  # the weight above which a Gaussian belongs to a region
 
 Point = tuple[float, float, float]
 _Four = tuple[float, float, float, float]
@@ -64,6 +68,7 @@ class Match:
     score: float
     center: Point
     bounds: tuple[Point, Point]  # the lowest and the highest corner
+    region: int  # its place in `LanguageField.regions`
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,31 +129,70 @@ class LanguageField:
         """Matches, best first; none when nothing in the scene fits."""
         scores, matched = self._score(text)
         matches = []
-        taken = torch.zeros(len(self.gaussians), dtype=torch.bool)
-        owned = self.weights > 0.5
-        sizes = torch.bincount(self.members[owned], minlength=len(self.regions)).tolist()
+        taken = np.zeros(len(self.gaussians), bool)
+        owned = {index: self.gaussians_of(index) for index in matched.nonzero()[:, 0].tolist()}
         # Equal captions tie, and then a whole goes before its parts, which are not listed again.
-        for index in sorted(matched.nonzero()[:, 0].tolist(), key=lambda i: (-round(float(scores[i]), 4), -sizes[i])):
-            inside = ((self.members == index) & owned).any(1)
-            if (inside & ~taken).sum() > 0.5 * sizes[index]:
-                taken |= inside
-                points = self.gaussians.means[inside].numpy()
-                low, centre, high = (tuple(row) for row in np.percentile(points, [2, 50, 98], axis=0).tolist())
-                matches.append(Match(self.regions[index].caption, float(scores[index]), centre, (low, high)))
+        for index in sorted(owned, key=lambda i: (-round(float(scores[i]), 4), -len(owned[i]))):
+            if (~taken[owned[index]]).sum() > 0.5 * len(owned[index]):
+                taken[owned[index]] = True
+                matches.append(Match(self.regions[index].caption, float(scores[index]), *self.extent(index), index))
         return matches
 
     def render(self, text: str, view: str | Camera) -> Rendering:
         """A heat map and mask for `text`, from a view of the scene by its file name or from any camera."""
-        if isinstance(view, str) and view not in self.cameras:
-            raise DeixisError(f"the scene has no view {view!r}; its first is {next(iter(self.cameras))!r}")
-        camera = self.cameras[view] if isinstance(view, str) else view
-        by_region = torch.stack([values.float() for values in self._score(text)], 1)
-        by_gaussian = (by_region[self.members.long()] * self.weights[..., None]).amax(1)
+        camera = self.camera(view)
         small = Blend.of(self.gaussians, camera.reduced(RENDER_SIDE)).draw(
-            torch.cat([by_gaussian, self.gaussians.colours], 1)
+            torch.cat([self._spread(text), self.gaussians.colours], 1)
         )
         maps = F.interpolate(small.permute(2, 0, 1)[None], camera.size[::-1], mode="bilinear")[0].clamp(0, 1).numpy()
         return Rendering(maps[0], maps[1] > 0.5, Image.fromarray((255 * maps[2:]).astype(np.uint8).transpose(1, 2, 0)))
+
+    def select(self, text: str) -> tuple[Tensor, Tensor]:
+        """For each Gaussian, its relevancy from 0 to 1, and whether it belongs to a match."""
+        relevancy, matched = self._spread(text).unbind(1)
+        return relevancy, matched > _OWNED
+
+    def camera(self, view: str | Camera) -> Camera:
+        if isinstance(view, str) and view not in self.cameras:
+            raise DeixisError(f"the scene has no view {view!r}; its first is {next(iter(self.cameras))!r}")
+        return self.cameras[view] if isinstance(view, str) else view
+
+    def gaussians_of(self, region: int) -> np.ndarray:
+        """The indices of those that belong to a region."""
+        if not 0 <= region < len(self.regions):
+            raise DeixisError(f"the field's regions are 0 to {len(self.regions) - 1}, not {region}")
+        return self._owned[region]
+
+    def extent(self, region: int) -> tuple[Point, tuple[Point, Point]]:
+        """The centre and bounds of a region that has Gaussians. Stray ones do not count."""
+        points = self.gaussians.means.numpy()[self.gaussians_of(region)]
+        low, centre, high = (tuple(row) for row in np.percentile(points, [2, 50, 98], axis=0).tolist())
+        return centre, (low, high)
+
+    def regions_along(self, origin: ArrayLike, direction: ArrayLike) -> list[int]:
+        """The regions at the surface that a ray in the world frame meets first, wholes before their parts."""
+        pose = np.eye(4)
+        pose[:3] = np.c_[Rotation.align_vectors(direction, [0, 0, 1])[0].as_matrix(), np.asarray(origin)]
+        focal = next(iter(self.cameras.values())).reduced(RENDER_SIDE).fx
+        ray = Blend.of(self.gaussians, Camera(1, 1, focal, focal, 0.5, 0.5, np.linalg.inv(pose)))
+        shares = torch.zeros(len(self.regions)).index_add(
+            0, self.members[ray.gaussians].flatten(), (ray.weights[:, None] * self.weights[ray.gaussians]).flatten()
+        )
+        met = (shares > _OWNED * ray.weights.sum()).nonzero()[:, 0].tolist()
+        return sorted((index for index in met if len(self._owned[index])), key=lambda index: -len(self._owned[index]))
+
+    @cached_property
+    def _owned(self) -> list[np.ndarray]:
+        """Each region's Gaussians, so that a query need not pass over all of them."""
+        gaussians, slots = np.nonzero(self.weights.numpy() > _OWNED)
+        regions = self.members.numpy()[gaussians, slots]
+        ends = np.bincount(regions, minlength=len(self.regions)).cumsum()
+        return np.split(gaussians[regions.argsort(kind="stable")], ends[:-1])
+
+    def _spread(self, text: str) -> Tensor:
+        """[Gaussians, 2]: each one's relevancy, and its weight in the matches."""
+        by_region = torch.stack([values.float() for values in self._score(text)], 1)
+        return (by_region[self.members] * self.weights[..., None]).amax(1)
 
     def _score(self, text: str) -> tuple[Tensor, Tensor]:
         """For each region, its relevancy from 0 to 1, and whether it matches."""
