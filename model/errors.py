@@ -2,8 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 _EXTRA_OF_MODULE = {
     "datasets": "train",
@@ -14,10 +15,14 @@ _EXTRA_OF_MODULE = {
     "inflect": "train",
     "pyarrow": "train",
     "accelerate": "eval",
-    "cv2": "eval",
+    "cv2": "field",
     "pycocoevalcap": "eval",
     "openai": "synthesis",
     "sentence_transformers": "field",
+    "plyfile": "field",
+    "pycolmap": "field",
+    "viser": "field",
+    "gsplat": "gsplat",
     "flash_attn": "flash",
     "fastapi": "web",
     "starlette": "web",
@@ -51,9 +56,20 @@ def naming_extras() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_OF_MODULE:
             raise
-        # This Python's pip reads the extra from the Deixis that it has. Another would look for that name on an index.
-        command = f'{shlex.quote(sys.executable)} -m pip install "deixis[{_EXTRA_OF_MODULE[error.name]}]"'
-        raise MissingExtraError(f"{error.name} is missing; install it with: {command}", name=error.name) from None
+        raise _missing(error.name, [_EXTRA_OF_MODULE[error.name]]) from None
+
+
+def require_extras(*extras: str) -> None:
+    """For long jobs, which would otherwise find out late."""
+    for module, extra in _EXTRA_OF_MODULE.items():
+        if extra in extras and find_spec(module) is None:
+            raise _missing(module, extras)
+
+
+def _missing(module: str, extras: Sequence[str]) -> MissingExtraError:
+    # This Python's pip reads the extras from the Deixis that it has. Another would look for that name on an index.
+    command = f'{shlex.quote(sys.executable)} -m pip install "deixis[{",".join(extras)}]"'
+    return MissingExtraError(f"{module} is missing; install it with: {command}", name=module)
 
 
 @contextmanager

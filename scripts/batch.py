@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from deixis.data.export import ImageResult, to_coco
 from deixis.data.images import IMAGE_SUFFIXES, list_images
 from deixis.data.synthesis.journal import Journal
 from deixis.model.checkpoint import CONFIG, WEIGHTS, find_model
+from deixis.model.companions import SHIPPED
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import atomic, hash_files
 from deixis.model.grounded import GroundedModel
@@ -71,10 +71,8 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _identify(model: str | None) -> str:
-    if model is None:
-        return f"shipped with {version('deixis')}"
-    folder = find_model(model)
-    return hash_files([folder / CONFIG, *sorted(folder.rglob(f"{WEIGHTS}-*"))])
+    folder = find_model(model) if model else SHIPPED
+    return hash_files(sorted([*folder.rglob(CONFIG), *folder.rglob(f"{WEIGHTS}-*")]))
 
 
 def _fingerprint(region: Region) -> str:

@@ -77,19 +77,17 @@ def ground(
     """Find and outline each phrase."""
     if everything == bool(phrases):
         raise DeixisError("give either phrases or --all")
-    if everything and (threshold, tiles) != (None, None):
-        raise DeixisError("--threshold and --tiles go with phrases, not with --all")
+    call, sought = ("ground", {"phrases": phrases}) if phrases else ("ground_all", {"top_k": top_k})
+    options = {**sought, "threshold": threshold, "tiles": tiles}
     if _is_batch(image, out):
-        options = {"phrases": phrases, "threshold": threshold, "tiles": tiles} if phrases else {"top_k": top_k}
-        return _run_batch("ground" if phrases else "ground_all", image, out, model, as_json, options)
+        return _run_batch(call, image, out, model, as_json, options)
     from deixis.model.image import load_image
 
     photo = load_image(image)
     from deixis.model import GroundedModel
     from deixis.model.drawing import draw_groundings
 
-    loaded = GroundedModel.from_pretrained(model)
-    found = loaded.ground(photo, phrases, threshold, tiles=tiles) if phrases else loaded.ground_all(photo, top_k)
+    found = getattr(GroundedModel.from_pretrained(model), call)(photo, **options)
     path = write_picture(draw_groundings(photo, found), out, f"{image.stem}-ground", image)
     report({"groundings": [one.summary() for one in found], "picture": str(path)}, as_json, _lines(found))
 
@@ -125,7 +123,9 @@ def recognize(
     snap: Snap = False,
     top_k: Annotated[int, typer.Option(min=1, help="How many names.")] = 10,
     model: Model = None,
-    out: Annotated[Path | None, typer.Option(help="Results, as .jsonl or COCO .json. [default: a folder's go to out/]")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Results, as .jsonl or COCO .json. [default: a folder's go to out/]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Name the things in an image, best first."""
@@ -139,14 +139,16 @@ def recognize(
     from deixis.scripts import jobs
 
     labels = jobs.recognize(GroundedModel.from_pretrained(model), photo, top_k, regions)["labels"]
-    report({"labels": labels}, as_json, [f"{one['text']}: score {one['score']:.2f}" for one in labels])
+    report({"labels": labels}, as_json, [f"{one['text']}: score {one['score']:.3f}" for one in labels])
 
 
 def _is_batch(image: Path, out: Path | None) -> bool:
     return image.is_dir() or (out is not None and out.suffix.lower() in _RESULT_FILES)
 
 
-def _run_batch(job: str, source: Path, out: Path | None, model: str | None, as_json: bool, options: dict[str, Any]) -> None:
+def _run_batch(
+    job: str, source: Path, out: Path | None, model: str | None, as_json: bool, options: dict[str, Any]
+) -> None:
     """`job` is a function of `jobs`, and `options` are its arguments."""
     out = out or Path("out") / f"{source.resolve().name}-{job.replace('_', '-')}.jsonl"
     if out.suffix.lower() not in _RESULT_FILES:

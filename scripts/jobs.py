@@ -15,8 +15,8 @@ def ground(model: GroundedModel, image: Image.Image, phrases: Sequence[str], **o
     return _about(image, groundings=write_groundings(model.ground(image, phrases, **options)))
 
 
-def ground_all(model: GroundedModel, image: Image.Image, top_k: int) -> dict[str, Any]:
-    return _about(image, groundings=write_groundings(model.ground_all(image, top_k)))
+def ground_all(model: GroundedModel, image: Image.Image, **options: Any) -> dict[str, Any]:
+    return _about(image, groundings=write_groundings(model.ground_all(image, **options)))
 
 
 def describe(model: GroundedModel, image: Image.Image, regions: Sequence[Region]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def describe(model: GroundedModel, image: Image.Image, regions: Sequence[Region]
 
 def recognize(model: GroundedModel, image: Image.Image, top_k: int, regions: Sequence[Region]) -> dict[str, Any]:
     """`regions` holds one, or none for the whole image."""
-    labels = [{"text": one.text, "score": round(one.score, 4)} for one in model.recognize(image, top_k, *regions)]
+    labels = [one.summary() for one in model.recognize(image, top_k, *regions)]
     return _about(image, regions, labels=labels)
 
 

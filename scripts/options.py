@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 _OUT = Path("out")
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Model = Annotated[str | None, typer.Option(help="A release: its folder or hub id. [default: the shipped one]", envvar="DEIXIS_MODEL")]
+Model = Annotated[
+    str | None, typer.Option(help="A release: its folder or hub id. [default: the shipped one]", envvar="DEIXIS_MODEL")
+]
 Picture = Annotated[
     Path | None, typer.Option("--out", help="Where to write the picture. [default: a new file in out/]")
 ]
@@ -25,7 +27,9 @@ def report(result: Any, as_json: bool, lines: list[str]) -> None:
     print(json.dumps(result, indent=1) if as_json else "\n".join(lines))
 
 
-def write_picture(picture: "Image.Image", path: Path | None, stem: str, source: Path | None = None, folder: Path = _OUT) -> Path:
+def write_picture(
+    picture: "Image.Image", path: Path | None, stem: str, source: Path | None = None, folder: Path = _OUT
+) -> Path:
     """To `path`, which may not be the `source` photograph, or else to a name in `folder` that is not taken."""
     from deixis.model.drawing import save_picture
 

@@ -2,21 +2,31 @@
 
 import base64
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from deixis.data.export import write_groundings, write_mask
 from deixis.model.errors import DeixisError
+from deixis.model.grounded import GroundedModel
+from deixis.model.nets.sam import to_mask
 from deixis.scripts.web.inputs import AskInput, ImageInput, OutlineInput, read_image, read_regions
 from deixis.scripts.web.worker import OnText
-
-if TYPE_CHECKING:
-    from deixis.model import GroundedModel
 
 _PREVIEW_SIDE = 2048
 
 
-def ask(model: "GroundedModel", request: AskInput, on_text: OnText | None = None) -> dict[str, Any]:
-    image = None if request.image is None else read_image(request.image)
+def ask(model: GroundedModel, request: AskInput, on_text: OnText | None = None) -> dict[str, Any]:
+    """Each text that `on_text` gets is a beginning of the reply's."""
+    image, tokens = None if request.image is None else read_image(request.image), 0
+    writes_boxes = request.grounded and model.network.config.style == "text"  # which the reply's text will not hold
+
+    def count_and_tell(text: str) -> None:
+        nonlocal tokens
+        tokens += 1
+        if on_text:
+            on_text(text.partition("[")[0].rstrip() if writes_boxes else text)
+
     reply = model.chat(
         image,
         request.question,
@@ -27,13 +37,10 @@ def ask(model: "GroundedModel", request: AskInput, on_text: OnText | None = None
         max_new_tokens=request.max_new_tokens,
         temperature=request.temperature,
         explain=request.explain,
-        on_text=on_text,
+        on_text=count_and_tell,
     )
-    result: dict[str, Any] = {"text": reply.text, "groundings": write_groundings(reply.groundings)}
-    if request.explain:
-        result["attention"] = [
-            {"word": one.word, "map": one.map.astype(float).round(6).tolist()} for one in reply.attention
-        ]
+    result = reply.summary() | {"groundings": write_groundings(reply.groundings)}
+    result["truncated"] = tokens >= request.max_new_tokens
     return result if image is None else {"width": image.width, "height": image.height, **result}
 
 
@@ -46,12 +53,8 @@ def preview(request: ImageInput) -> dict[str, Any]:
     return {**size, "preview": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
 
 
-def outline(model: "GroundedModel", request: OutlineInput) -> dict[str, Any]:
+def outline(model: GroundedModel, request: OutlineInput) -> dict[str, Any]:
     """What a click or box stands for when it snaps."""
-    import torch
-
-    from deixis.model.nets.sam import to_mask
-
     image = read_image(request.image)
     (region,) = read_regions([request.region], image)
     if region.kind not in ("point", "box"):

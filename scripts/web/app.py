@@ -44,7 +44,9 @@ def create_app(model: GroundedModel, fields: Sequence[dict[str, Any]] = (), host
         can["read_regions"] = "sampler" in model.network.trained
         limits = {"request_bytes": MAX_REQUEST_BYTES, "items": inputs.MAX_ITEMS}
         threshold = model.network.config.head.threshold
-        return _AsciiJson({"version": app.version, "can": can, "threshold": threshold, "limits": limits, "fields": fields})
+        return _AsciiJson(
+            {"version": app.version, "can": can, "threshold": threshold, "limits": limits, "fields": fields}
+        )
 
     @app.post("/v1/ask")
     async def ask(request: inputs.AskInput) -> Response:
@@ -60,7 +62,8 @@ def create_app(model: GroundedModel, fields: Sequence[dict[str, Any]] = (), host
 
     @app.post("/v1/ground_all")
     async def ground_all(request: inputs.GroundAllInput) -> Response:
-        return _AsciiJson(await worker.run(lambda: jobs.ground_all(model, read_image(request.image), request.top_k)))
+        options = request.model_dump(exclude={"image"})
+        return _AsciiJson(await worker.run(lambda: jobs.ground_all(model, read_image(request.image), **options)))
 
     @app.post("/v1/describe")
     async def describe(request: inputs.DescribeInput) -> Response:

@@ -28,23 +28,23 @@ def serve(
     """Run the web app and the HTTP API."""
     import uvicorn
 
-    from deixis.scripts.web.app import create_app
-
-    with ExitStack() as stack:
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         listener = stack.enter_context(listen(host, port))  # first, so that a port in use costs no waiting
         address, port = listener.getsockname()[:2]
         from deixis.model import GroundedModel
+        from deixis.scripts.web.app import create_app
 
-        with redirect_stdout(sys.stderr):
-            viewers = [_open_field(folder, address, stack) for folder in field or []]
-            app = create_app(GroundedModel.from_pretrained(model), viewers, [host, *(allow_host or [])])
+        viewers = [_open_field(folder, address, stack) for folder in field or []]
+        app = create_app(GroundedModel.from_pretrained(model), viewers, [host, *(allow_host or [])])
         bound = ipaddress.ip_address(address)
         if not bound.is_loopback:
             typer.echo(f"warning: anyone who can reach port {port} of this machine can use the model", err=True)
         shown = "localhost" if bound.is_unspecified else f"[{address}]" if bound.version == 6 else address
         url = f"http://{shown}:{port}"
-        report({"url": url, "fields": viewers}, as_json, [f"Open {url} in a browser. Ctrl-C stops the server."])
-        sys.stdout.flush()
+        with redirect_stdout(stdout):
+            report({"url": url, "fields": viewers}, as_json, [f"Open {url} in a browser. Ctrl-C stops the server."])
+        stdout.flush()
         uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)).run([listener])
 
 
@@ -60,9 +60,6 @@ def _open_field(folder: Path, host: str, stack: ExitStack) -> dict[str, str | in
     from deixis.model import LanguageField
     from deixis.scripts.viewer import open_viewer
 
-    field = LanguageField.load(folder)
-    with listen(host, 0) as probe:
-        port = probe.getsockname()[1]
-    viewer = open_viewer(field, host, port)
+    viewer = open_viewer(LanguageField.load(folder), host, 0)
     stack.callback(viewer.stop)
     return {"name": folder.resolve().name, "port": viewer.get_port()}

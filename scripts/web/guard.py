@@ -15,7 +15,9 @@ MAX_REQUESTS_AT_ONCE = 32  # each holds its image while it waits for the model
 
 def error_json(message: str, status: int) -> str:
     """In OpenAI's form, so that its clients show the message."""
-    return json.dumps({"error": {"message": message, "type": "server_error" if status >= 500 else "invalid_request_error"}})
+    return json.dumps(
+        {"error": {"message": message, "type": "server_error" if status >= 500 else "invalid_request_error"}}
+    )
 
 
 def refusal(message: str, status: int) -> Response:

@@ -74,14 +74,17 @@ class AskInput(_Strict):
     stream: bool = False
 
 
-class GroundInput(ImageInput):
-    phrases: list[str] = Field(min_length=1, max_length=MAX_ITEMS)
+class _SearchInput(ImageInput):
     threshold: float | None = None
     tiles: bool | None = None
+
+
+class GroundInput(_SearchInput):
+    phrases: list[str] = Field(min_length=1, max_length=MAX_ITEMS)
     limit: Count | None = None
 
 
-class GroundAllInput(ImageInput):
+class GroundAllInput(_SearchInput):
     top_k: Count = 10
 
 
@@ -89,7 +92,8 @@ class DescribeInput(ImageInput):
     regions: Regions
 
 
-class RecognizeInput(GroundAllInput):
+class RecognizeInput(ImageInput):
+    top_k: Count = 10
     region: RegionInput | None = None
 
 
@@ -108,7 +112,9 @@ def read_image(text: str) -> Image.Image:
     except ValueError:
         content = b""
     if not content or (header and not header.startswith("data:")):
-        raise DeixisError("image: send the file's bytes, in base64 or as a data: URL; the server opens no path or address")
+        raise DeixisError(
+            "image: send the file's bytes, in base64 or as a data: URL; the server opens no path or address"
+        )
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(content), formats=_FORMATS)

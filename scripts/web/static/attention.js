@@ -2,8 +2,9 @@
 
 import { ask } from "./api.js";
 import { $, all, html, whileBusy } from "./dom.js";
+import { HEAT_RAMP } from "./heat.js";
 import { resolveQuestion } from "./regions.js";
-import { HEAT_RAMP, show } from "./stage.js";
+import { show } from "./stage.js";
 
 const [form, words, legend] = [$("#explain"), $("#words"), $("#legend")];
 
@@ -26,7 +27,7 @@ async function explain() {
   const { question, used } = resolveQuestion($("#explained").value.trim());
   resetAttention();
   const request = { question, regions: used.map((region) => region.input), explain: true };
-  const { attention, ...result } = await ask(request, (text) => (words.textContent = text));
+  const { attention = [], ...result } = await ask(request, (text) => (words.textContent = text));
   words.replaceChildren(...attention.map((one) => wordButton(result, one)));
   legend.hidden = !attention.length;
   words.firstChild?.onfocus();

@@ -16,8 +16,9 @@ function groundingRow({ phrase, instances }, index) {
   return lightOnHover(html("li", look, html("span", { className: "swatch" }), phrase, html("small", {}, summary)), index);
 }
 
-function labelRow({ text, score }) {
-  return html("li", {}, text, html("small", {}, score.toFixed(2)), html("span", { className: "bar", "--share": `${100 * score}%` }));
+function labelRow({ text, score }, _, [best]) {
+  const bar = html("span", { className: "bar", "--share": `${(100 * score) / best.score}%` });
+  return html("li", {}, text, html("small", {}, `${(100 * score).toFixed(1)}%`), bar);
 }
 
 function list(view, element, result) {

@@ -14,25 +14,31 @@ function readRuns(counts) {
   return runs;
 }
 
-/** The outline's corners, each as x * (height + 1) + y. Those of a column's strip cancel where strips touch. */
-function findCorners(runs, height) {
-  const corners = new Set();
+/** The mask's upright strips, one pixel wide, each as [x, top, bottom]. */
+export function stripsOf({ size: [height], counts }) {
+  const strips = [];
   let position = 0;
-  runs.forEach((run, index) => {
+  readRuns(counts).forEach((run, index) => {
     const end = position + run;
     while (index % 2 && position < end) {
-      const [x, top] = [Math.floor(position / height), position % height];
+      const top = position % height;
       const bottom = Math.min(height, top + end - position);
-      for (const column of [x, x + 1]) {
-        for (const y of [top, bottom]) {
-          const corner = column * (height + 1) + y;
-          if (!corners.delete(corner)) corners.add(corner);
-        }
-      }
+      strips.push([Math.floor(position / height), top, bottom]);
       position += bottom - top;
     }
     position = end;
   });
+  return strips;
+}
+
+/** The outline's corners, each as x * (height + 1) + y. Those of two strips cancel where they meet. */
+function findCorners(strips, height) {
+  const corners = new Set();
+  for (const [x, top, bottom] of strips) {
+    for (const corner of [x, x + 1].flatMap((column) => [top, bottom].map((y) => column * (height + 1) + y))) {
+      if (!corners.delete(corner)) corners.add(corner);
+    }
+  }
   return corners;
 }
 
@@ -41,10 +47,11 @@ function pairUp(corners) {
   return new Map(corners.map((corner, index) => [corner, corners[index ^ 1]]));
 }
 
-export function outlinePath({ size: [height], counts }) {
+export function outlinePath(mask) {
+  const [height] = mask.size;
   const x = (corner) => Math.floor(corner / (height + 1));
   const y = (corner) => corner % (height + 1);
-  const unvisited = findCorners(readRuns(counts), height);
+  const unvisited = findCorners(stripsOf(mask), height);
   const vertical = pairUp([...unvisited].sort((a, b) => a - b));
   const horizontal = pairUp([...unvisited].sort((a, b) => y(a) - y(b) || a - b));
   let path = "";

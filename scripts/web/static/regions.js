@@ -54,7 +54,7 @@ function shapesOf({ kind, input, outline }) {
 
 function badgeOf({ number, input }) {
   const [x, y] = input.box ?? input.point ?? input.scribble[0];
-  return place(html("span", {}, `@${number}`), x, y, 5);
+  return place(html("span", {}, `@${number}`), x, y, input.box ? 0 : 20);
 }
 
 function draw() {

@@ -1,10 +1,10 @@
 // The image, and the result that is drawn over it. Each view keeps its own result. Coordinates are the image's pixels.
 
 import { $, all, html, svg } from "./dom.js";
-import { outlinePath } from "./outline.js";
+import { drawHeat } from "./heat.js";
+import { outlinePath, stripsOf } from "./outline.js";
 
 const COLOURS = ["#2bb0ff", "#ffb000", "#00d682", "#ff6bb2", "#b18cff", "#00e1e1", "#ff7a45", "#bee628"];
-export const HEAT_RAMP = [[10, 10, 50], [40, 30, 120], [150, 40, 120], [250, 120, 30], [255, 250, 140]];
 
 export const size = { width: 1, height: 1 };
 const results = new Map();
@@ -35,7 +35,7 @@ export function redraw() {
   found.sort((a, b) => b.area - a.area);
   $("#masks").replaceChildren(...found.map(drawInstance));
   $("#tags").replaceChildren(...found.map(drawTag));
-  drawHeat(result?.heat);
+  drawHeat($("#heat"), result?.heat);
   $("#download").disabled = !result;
 }
 
@@ -47,11 +47,11 @@ export function lightOnHover(element, index, isShown = () => true) {
   return element;
 }
 
-/** Puts a label at a pixel, on the side of it that has room. */
-export function place(label, x, y, gap = 3) {
-  const [across, down] = [Math.max(0, x / size.width), Math.max(0, y / size.height)];
-  const side = across > 0.85 ? { right: `${gap}px` } : { left: `calc(${100 * across}% + ${gap}px)` };
-  Object.assign(label.style, side, { top: `min(${100 * down}% + ${gap}px, 100% - 24px)` });
+/** Puts a label's middle `lift` screen pixels above a pixel, as far as the image's edges allow. */
+export function place(label, x, y, lift = 0) {
+  const margin = `${Math.min(label.textContent.length, 30) / 2 + 1}ch`;
+  label.style.left = `clamp(${margin}, ${(100 * x) / size.width}%, 100% - ${margin})`;
+  label.style.top = `clamp(12px, ${(100 * y) / size.height}% - ${lift}px, 100% - 12px)`;
   return label;
 }
 
@@ -65,23 +65,10 @@ function drawInstance({ mask, box, index }) {
   return group;
 }
 
-function drawTag({ phrase, score, box, index }) {
+/** On top of the mask's thickest part, since a corner of its box may lie on another thing. */
+function drawTag({ phrase, score, mask, box: [x1, y1, x2], index }) {
   const tag = html("span", { "--colour": colour(index) }, `${phrase} ${score.toFixed(2)}`);
   tag.dataset.index = index;
-  return place(tag, box[0], box[1]);
-}
-
-function drawHeat(map) {
-  const canvas = $("#heat");
-  canvas.hidden = !map;
-  if (!map) return;
-  Object.assign(canvas, { width: map[0].length, height: map.length });
-  const values = map.flat();
-  const peak = values.reduce((a, b) => Math.max(a, b), Number.MIN_VALUE);
-  const pixels = values.flatMap((value) => {
-    const along = (value / peak) * (HEAT_RAMP.length - 1);
-    const [low, high] = [HEAT_RAMP[Math.floor(along)], HEAT_RAMP[Math.ceil(along)]];
-    return [...low.map((channel, index) => channel + (high[index] - channel) * (along % 1)), 255];
-  });
-  canvas.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels), canvas.width), 0, 0);
+  const [x, top] = stripsOf(mask).reduce((a, b) => (b[2] - b[1] > a[2] - a[1] ? b : a), [(x1 + x2) / 2, y1, y1]);
+  return place(tag, x, top, 8);
 }
