@@ -13,6 +13,7 @@ _EXTRA_OF_MODULE = {
     "skimage": "train",
     "tensorboard": "train",
     "inflect": "train",
+    "HanTa": "train",
     "pyarrow": "train",
     "accelerate": "eval",
     "cv2": "field",
@@ -54,7 +55,7 @@ def naming_extras() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRA_OF_MODULE:
+        if isinstance(error, MissingExtraError) or error.name not in _EXTRA_OF_MODULE:
             raise
         raise _missing(error.name, [_EXTRA_OF_MODULE[error.name]]) from None
 

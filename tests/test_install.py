@@ -25,6 +25,7 @@ from deixis.data.export import to_supervision
 from deixis.model.errors import _EXTRA_OF_MODULE
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+NOT_OURS = ["runs/notes/private.py", "data/coco/labels.json"]
 LAYERS = ["model", "data", "eval", "train", "scripts"]
 
 
@@ -59,13 +60,13 @@ def link(names, environment):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy of the checkout, with a new subpackage, a new shipped file, and a folder that is not Deixis's."""
+    """A copy of the checkout, with a new subpackage, a new shipped file, and files that are not Deixis's."""
     copy = tmp_path_factory.mktemp("source")
     for layer in LAYERS:
         shutil.copytree(ROOT / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    for name in ("data/new/inner/module.py", "model/shipped/new-1.0/inner/weights.bin", "runs/notes/private.py"):
+    for name in ("data/new/inner/module.py", "model/shipped/new-1.0/inner/weights.bin", *NOT_OURS):
         (copy / name).parent.mkdir(parents=True)
         (copy / name).touch()
     return copy
@@ -92,10 +93,11 @@ def user(tmp_path, monkeypatch):
     return lambda command, **options: shell(f". ../env/bin/activate && {command}", cwd=home, **options)
 
 
-def test_the_wheel_holds_every_file_of_the_five_folders_and_no_other(source, wheel):
+def test_the_wheel_holds_every_file_of_ours_and_no_other(source, wheel):
     names = zipfile.ZipFile(wheel).namelist()
     files = (path for layer in LAYERS for path in (source / layer).rglob("*") if path.is_file())
-    assert {name for name in names if "dist-info" not in name} == {f"deixis/{one.relative_to(source)}" for one in files}
+    ours = {str(path.relative_to(source)) for path in files} - set(NOT_OURS)
+    assert {name for name in names if "dist-info" not in name} == {f"deixis/{name}" for name in ours}
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
@@ -154,7 +156,7 @@ def test_the_quick_start_runs_and_the_shipped_checkpoint_loads(user, source, whe
     if origin == "git":
         copy = shutil.copytree(source, tmp_path / "repository")
         shell("git init -q && git add . && git -c user.name=a -c user.email=a@localhost commit -qm Copy", cwd=copy)
-        address = f"git+{copy.as_uri()}"
+        address = f"git+file://localhost{copy}"  # older versions of pip want a host
     link(["setuptools", *required("train", "field")], tmp_path / "env")
     user(f"python -m pip install --no-index --no-build-isolation 'deixis[train,field] @ {address}'")
     assert json.loads(user("deixis quickstart --recipe tiny --json", timeout=3000).stdout)["smoke_test"]
