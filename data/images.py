@@ -3,13 +3,16 @@
 import re
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from PIL import ExifTags, Image
 
-from deixis.data.records import Record
 from deixis.model.errors import DeixisError
 from deixis.model.image import Size, load_image, open_image
+
+if TYPE_CHECKING:  # it needs the train extra, and listing a folder must not
+    from deixis.data.records import Record
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _COCO_NAME = re.compile(r"(?:^|[/\\])(?:COCO_[a-z]+201[45]_)?(0{6}\d{6})\.\w+$")
@@ -84,7 +87,7 @@ def read_header(path: Path | str) -> tuple[Size, int]:
         return (image.size[::-1] if orientation in (5, 6, 7, 8) else image.size), orientation
 
 
-def open_record_image(record: Record) -> Image.Image | None:
+def open_record_image(record: "Record") -> Image.Image | None:
     if record["image"] is None:
         return None
     image = load_image(record["image"])
@@ -93,7 +96,7 @@ def open_record_image(record: Record) -> Image.Image | None:
     return image
 
 
-def opens(record: Record, problems: list[str]) -> bool:
+def opens(record: "Record", problems: list[str]) -> bool:
     """If it does not, the cause joins `problems`."""
     try:
         open_record_image(record)

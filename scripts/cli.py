@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from deixis.model.errors import exit_on_mistake
+from deixis.model.errors import exit_on_mistake, require_extras
 from deixis.scripts import data_commands, eval_commands, field_commands, image_commands
 from deixis.scripts.bench.command import bench
 from deixis.scripts.options import Json, report
+from deixis.scripts.release_command import release
+from deixis.scripts.web.command import serve
 
 app = typer.Typer(
     help="Grounded multimodal models: regions in; boxes, masks and 3D language fields out.",
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (image_commands.ask, image_commands.ground, image_commands.describe):
+for command in (image_commands.ask, image_commands.ground, image_commands.describe, image_commands.recognize):
     app.command()(command)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(eval_commands.app, name="eval")
@@ -33,6 +35,7 @@ def quickstart(
     as_json: Json = False,
 ) -> None:
     """Train all stages on a few photographs, release the model, build a field, and write a page of pictures."""
+    require_extras("train", "field")
     from deixis.scripts.quickstart import run_quickstart
 
     with redirect_stdout(sys.stderr):
@@ -45,24 +48,8 @@ def quickstart(
     )
 
 
-@app.command()
-def release(
-    run: Annotated[Path, typer.Argument(help="A run, or one stage's model folder.")],
-    out: Annotated[Path, typer.Option(help="A new folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Write the whole backbone, with adapters folded in.")] = False,
-    precision: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of a merged backbone.")] = "fp32",
-    as_json: Json = False,
-) -> None:
-    """Write a run's model as a folder that can be moved anywhere."""
-    from deixis.model.devices import choose_device, choose_dtype
-    from deixis.train.release import release as write_release
-
-    with redirect_stdout(sys.stderr):
-        write_release(run, out, merge, choose_dtype(precision, choose_device("cpu")))
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    report({"release": str(out), "bytes": size}, as_json, [f"{out}: {size / 1e6:.1f} MB"])
-
-
+app.command()(release)
+app.command()(serve)
 app.command()(bench)
 
 

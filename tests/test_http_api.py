@@ -127,7 +127,8 @@ def test_other_mistakes_and_limits_are_named(post, host):
         ("masks together", post("describe", image=encoded(large), regions=[{"mask": write_mask(np.eye(2))}] * 81)),
     ]:
         assert cause in message
-    assert send(host, "/v1/ask", b'{"question": ').status == 400
+    assert send(host, "/v1/ask", b'{"question": ').status == send(host, "/v1/ask", b"[" * 100_000).status == 400
+    assert send(host, "/v1/coco", {"results": [{}] * 200_000}, connection="keep-alive").status == 413
     assert send(host, "/v1/ask", b" " * (guard.MAX_REQUEST_BYTES + 1), connection="keep-alive").status == 413
 
 

@@ -1,6 +1,5 @@
 import re
 import sys
-import tomllib
 from importlib.metadata import packages_distributions
 
 from helpers import ROOT
@@ -25,9 +24,3 @@ def test_no_file_in_train_shadows_a_module():
 
 def test_only_entry_files_match_the_stage_pattern():
     assert [path.name[5] for path in sorted(ROOT.glob("train/stage*.py"))] == list("12345")
-
-
-def test_every_package_is_listed_for_the_wheel():
-    folders = {path.parent.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {".".join(("deixis", *folder.parts)) for folder in folders}

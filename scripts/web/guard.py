@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_REQUEST_BYTES = 32 * 2**20
+_MAX_VALUES = 200_000  # in its JSON: two bytes of it can take a kilobyte to parse and refuse
 MAX_REQUESTS_AT_ONCE = 32  # each holds its image while it waits for the model
 
 
@@ -51,7 +53,7 @@ class Guard:
             return await refused(scope, receive, send_with_headers)
         self._running += posts
         try:
-            await self.app(scope, receive, send_with_headers)
+            await self.app(scope, _counting_values(receive), send_with_headers)
         finally:
             self._running -= posts
 
@@ -79,6 +81,20 @@ class Guard:
 
     def _is_public_name(self, name: str) -> bool:
         return name in self._names and name != "localhost" and not _is_address(name)
+
+
+def _counting_values(receive: Receive) -> Receive:
+    values = 0
+
+    async def counted() -> Message:
+        nonlocal values
+        message = await receive()
+        values += sum(map(message.get("body", b"").count, b",[{"))  # base64 has none of these
+        if values > _MAX_VALUES:
+            raise HTTPException(413, f"the request has more values than the limit of {_MAX_VALUES:,}")
+        return message
+
+    return counted
 
 
 def _host_name(url: str) -> str:
