@@ -1,4 +1,4 @@
-"""A nerfstudio `transforms.json` whose frames have depth."""
+"""A nerfstudio `transforms.json`, with or without depth and sparse points."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 from deixis.model.config import parse
 from deixis.model.errors import DeixisError, blame
 from deixis.model.field.camera import Camera
+from deixis.model.field.ply import read_points
+from deixis.model.field.scene import Scene, named_by_file
 from deixis.model.field.view import View
 from deixis.model.files import read_json
 
@@ -36,7 +38,7 @@ class _Frame(BaseModel):
     p2: float = 0
 
 
-def read_nerfstudio(scene: Path) -> list[View]:
+def read_nerfstudio(scene: Path) -> Scene:
     """The views in name order. `scene` is the folder or its JSON file."""
     path = scene / "transforms.json" if scene.is_dir() else scene
     content = read_json(path)
@@ -49,15 +51,11 @@ def read_nerfstudio(scene: Path) -> list[View]:
         frame = parse(_Frame, content | entry, where)
         with blame(where):
             views.append(_read_view(frame, path.parent))
-    if not any(view.depth_path for view in views):
-        raise DeixisError(f"{path}: no frame has a depth_file_path; a field needs depth")
-    # Rigs repeat file names in a folder for each camera.
-    if len({view.name for view in views}) < len(views):
-        views = [
-            View(entry["file_path"], v.camera, v.image_path, v.depth_path)
-            for entry, v in zip(frames, views, strict=True)
-        ]
-    return sorted(views, key=lambda view: view.name)
+    views, cloud = named_by_file(views), content.get("ply_file_path")
+    if not cloud or any(view.depth_path for view in views):
+        return Scene(views)
+    with blame(f"{path}: ply_file_path"):
+        return Scene(views, read_points(_existing(path.parent, str(cloud))))
 
 
 def _read_view(frame: _Frame, folder: Path) -> View:
@@ -67,7 +65,8 @@ def _read_view(frame: _Frame, folder: Path) -> View:
     lens = frame.k1, frame.k2, frame.p1, frame.p2, frame.k3
     camera = Camera(frame.w, frame.h, frame.fl_x, frame.fl_y, frame.cx, frame.cy, np.linalg.inv(pose), lens)
     image = _existing(folder, frame.file_path)
-    return View(image.name, camera, image, _existing(folder, frame.depth_file_path) if frame.depth_file_path else None)
+    depth = _existing(folder, frame.depth_file_path) if frame.depth_file_path else None
+    return View(frame.file_path, camera, image, depth)
 
 
 def _existing(folder: Path, name: str) -> Path:

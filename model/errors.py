@@ -17,6 +17,10 @@ _EXTRA_OF_MODULE = {
     "pycocoevalcap": "eval",
     "openai": "synthesis",
     "sentence_transformers": "field",
+    "plyfile": "field",
+    "pycolmap": "field",
+    "viser": "field",
+    "gsplat": "gsplat",
     "flash_attn": "flash",
 }
 

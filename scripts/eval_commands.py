@@ -11,6 +11,7 @@ from typer import Option
 from deixis.eval.catalog import BENCHMARKS
 from deixis.eval.options import Contestant, Options, TrainedImages
 from deixis.model.errors import DeixisError
+from deixis.scripts.field_eval import lerf_ovs
 from deixis.scripts.options import Json, Model, report
 
 app = typer.Typer(help="Score a checkpoint, or another model's answers, on a benchmark.", no_args_is_help=True)
@@ -96,6 +97,7 @@ def evaluate(
 
 for _name, (_, _summary) in BENCHMARKS.items():
     app.command(_name, help=_summary)(evaluate)
+app.command()(lerf_ovs)
 
 
 @app.command()

@@ -1,16 +1,16 @@
 """A scene of flat panels, whose depth, masks and captions are known."""
 
 import json
-from types import SimpleNamespace
+from functools import cache
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 
 from deixis.data.nerfstudio import read_nerfstudio
-from deixis.model.field import building
+from deixis.model.field.building import FieldBuild, FieldSettings, Looker, Masker
 from deixis.model.field.embedder import TextEmbedder
+from deixis.model.field.work_folder import WorkFolder
 
 # Flat panels that face the cameras, far to near: caption, colour, x range, y range (up), distance.
 PANELS = [
@@ -49,20 +49,28 @@ def write_scene(folder):
     return folder
 
 
-def write_field(scene, folder):
+def true_masks(view):
+    colours = np.array(view.image())
+    return torch.stack([torch.from_numpy((colours == panel[1]).all(2)) * 2.0 - 1 for panel in PANELS])
+
+
+def true_captions(view, masks):
+    names = {panel[1]: panel[0] for panel in PANELS}
+    return [[names[tuple(np.array(view.image())[mask][0])]] for mask in masks]
+
+
+@cache
+def embedder():
+    return TextEmbedder(FieldSettings().embedder)
+
+
+def build(scene, work, masks=true_masks, captions=true_captions, **settings):
     """With true masks and captions in place of the models', and the real text embedder."""
+    steps = FieldBuild(read_nerfstudio(scene), FieldSettings(**settings), Masker("true", masks), WorkFolder(work))
+    steps.prepare(captioner := Looker("true", captions))
+    return steps.field(embedder(), captioner)
 
-    def masks(_sam, image, *_):
-        return torch.stack([torch.from_numpy((np.array(image) == panel[1]).all(2)) * 2.0 - 1 for panel in PANELS])
 
-    def describe(image, regions):
-        names = {panel[1]: panel[0] for panel in PANELS}
-        return [names[tuple(np.array(image)[region.data][0])] for region in regions]
-
-    network = SimpleNamespace(sam=SimpleNamespace(encode=lambda image: image))
-    model = SimpleNamespace(require=lambda *_: None, network=network, describe=describe)
-    settings = building.FieldSettings()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(building, "automatic_masks", masks)
-        building.build_field(read_nerfstudio(scene), model, TextEmbedder(settings.embedder), settings).save(folder)
+def write_field(scene, folder, **settings):
+    build(scene, WorkFolder.beside(folder).path, **settings).save(folder)
     return folder

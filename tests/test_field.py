@@ -58,7 +58,7 @@ def test_a_camera_that_faces_away_sees_nothing(field):
 
 
 def test_what_other_views_see_through_is_dropped(scene):
-    views = read_nerfstudio(scene)
+    views = read_nerfstudio(scene).views
     Image.fromarray(
         np.where(np.pad(np.ones((4, 4)), ((30, 56), (78, 78))), 1000, photograph(0)[1]).astype("uint16")
     ).save(scene / "ghost.png")
@@ -66,7 +66,9 @@ def test_what_other_views_see_through_is_dropped(scene):
     assert fuse_depth(views).means[:, 2].max() == pytest.approx(-1.5, abs=0.01)
 
 
-def test_sparse_blending_equals_plain_front_to_back_compositing():
+@pytest.mark.parametrize("entries_at_once", [2**21, 100])
+def test_sparse_blending_equals_plain_front_to_back_compositing(entries_at_once, monkeypatch):
+    monkeypatch.setattr("deixis.model.field.gaussians._ENTRIES_AT_ONCE", entries_at_once)
     torch.manual_seed(0)
     means = torch.randn(40, 3) * 0.7 + torch.tensor([0, 0, 3.0])
     scene = Gaussians(means, 0.03 + 0.2 * torch.rand(40, 3), torch.randn(40, 4), torch.rand(40), torch.rand(40, 3))

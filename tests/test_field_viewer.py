@@ -14,8 +14,8 @@ from PIL import Image
 from plyfile import PlyData
 from websockets.sync.client import connect
 
-from deixis.data.ply import read_gaussians
 from deixis.model import DeixisError, LanguageField
+from deixis.model.field.ply import read_gaussians
 from deixis.scripts import viewer
 
 

@@ -3,22 +3,53 @@
 import tempfile
 from pathlib import Path
 
+from deixis.data.synthesis.region_crops import RegionCrops
 from deixis.model.config import Precision
-from deixis.model.field.building import FieldSettings, build_field
+from deixis.model.field.building import FieldBuild
 from deixis.model.field.embedder import TextEmbedder
-from deixis.model.field.language_field import LanguageField
-from deixis.model.field.view import View
-from deixis.model.files import require_free
-from deixis.model.grounded import GroundedModel
-from deixis.model.tiny import resolve_source
+from deixis.model.field.scene import Scene
+from deixis.model.field.settings import FieldSettings
+from deixis.model.field.work_folder import Share, WorkFolder, alone
+from deixis.model.files import atomic_folder, require_free
+from deixis.train.field_models import FieldModels
 
 
 def build_and_save_field(
-    views: list[View], model: Path | str | None, settings: FieldSettings, out: Path, precision: Precision = "auto"
-) -> LanguageField:
+    scene: Scene,
+    model: Path | str | None,
+    settings: FieldSettings,
+    out: Path,
+    precision: Precision = "auto",
+    work: WorkFolder | None = None,
+    share: Share = alone,
+) -> dict[str, int]:
+    """Gives the field's counts, on the rank that saved it."""
     require_free(out)
-    captioner = GroundedModel.from_pretrained(model, precision=precision)
+    work, counts = work or WorkFolder.beside(out), dict[str, int]()
     with tempfile.TemporaryDirectory() as scratch:
-        field = build_field(views, captioner, TextEmbedder(resolve_source(settings.embedder, Path(scratch))), settings)
-        field.save(out)
-    return field
+        models = FieldModels(model, settings, work, Path(scratch), precision)
+        build = FieldBuild(scene, settings, models.masker, work, share)
+        build.prepare(models.captioner, models.looks)
+
+        def save() -> None:
+            image = (models.looks, models.image_embedder) if models.looks else None
+            field = build.field(TextEmbedder(models.embedder), models.captioner, image)
+            field.save(out)
+            counts.update(views=len(field.cameras), gaussians=len(field.gaussians), regions=len(field.regions))
+
+        share("field", [save])
+    return counts
+
+
+def export_questions(scene: Scene, settings: FieldSettings, out: Path, work: WorkFolder) -> dict[str, int]:
+    """Write the crop method's crops and `questions.jsonl`, for a model elsewhere to answer."""
+    require_free(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        models = FieldModels(None, settings, work, Path(scratch), exporting=True)
+        build = FieldBuild(scene, settings, models.masker, work)
+        build.prepare()
+    with atomic_folder(out) as draft:
+        crops = RegionCrops(draft, models.questions)
+        for view, chosen in build.best_views:
+            crops.add(view, build.masks(view, chosen))
+        return {"questions": crops.write_questions()}

@@ -7,7 +7,6 @@ from typing import Any
 
 from deixis.data import demo
 from deixis.data.corpus import Corpus, former_fingerprint, prepare_corpus
-from deixis.data.nerfstudio import read_nerfstudio
 from deixis.model.checkpoint import HISTORY, WEIGHTS, Manifest, find_model, read_manifest
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import hash_files, read_json
@@ -16,7 +15,7 @@ from deixis.model.nets.families import tower_side
 from deixis.model.tensors import TensorReader
 from deixis.model.tiny import SCHEMES, resolve_source
 from deixis.train import checkpoints, ranks
-from deixis.train.field_job import build_and_save_field
+from deixis.train.field_stage import open_scene, run_field_stage
 from deixis.train.logs import read_log
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import Recipe, Stage, folder_name
@@ -66,23 +65,14 @@ class Pipeline:
         return steps_left != 0 or "field" not in self.stages
 
     def build_field(self) -> None:
-        """Stage 5, on one rank."""
-        recipe, run, name = self.recipe.field, self.run, folder_name("field")
-        scene, folder = self._scene(), run.field
+        """Stage 5."""
+        name, scene, folder = folder_name("field"), ranks.on_first(self._scene), self.run.field
         if scene is None:
             ranks.say(f"{name}: skipped, as no scene was given; set field.scene=PATH")
             return
-        if self.source is None:
-            raise DeixisError(f"{name} needs a trained model: run the earlier stages first, or pass --init")
-        views = read_nerfstudio(scene)
-        settings = {
-            "field": recipe.model_dump(exclude={"scene"}),
-            "scene": hash_files(path for view in views for path in (view.image_path, view.depth_path) if path),
-            "starting_weights": self._source_hash(),
-        }
-        run.hold_to("field", settings, has_progress=folder.exists())
-        if not folder.exists():
-            build_and_save_field(views, self.source, recipe, folder, self.recipe.engine.precision)
+        if self.source is None and self.recipe.field.needs_checkpoint:
+            ranks.fail(f"{name} needs a trained model: run the earlier stages first, or pass --init")
+        run_field_stage(scene, self.recipe, self.run, self.source, self._source_hash)
         ranks.say(f"{name}: finished; the field is in {folder}")
 
     def _report_unreadable(self, corpus: Corpus) -> None:
@@ -111,7 +101,7 @@ class Pipeline:
 
     def _plan(self, stages: Sequence[Stage], corpus: Corpus) -> list[StagePlan]:
         if "field" in self.stages and (scene := self._scene()):
-            read_nerfstudio(scene)
+            open_scene(scene, self.recipe, self.run)
         manifest = self._manifest()
         trained, plans = set(manifest.trained), []
         for stage in stages:
@@ -188,7 +178,7 @@ def run_stages(stages: Sequence[Stage], recipe: Recipe, out: Path, init: str | N
         pipeline = Pipeline(stages, recipe, run, init)
         if not pipeline.train():
             ranks.say("stopped at engine.stop_after; the same command goes on from here")
-        elif "field" in stages and ranks.is_first():
+        elif "field" in stages:
             pipeline.build_field()
     finally:
         run.release()

@@ -40,6 +40,15 @@ class Camera:
         """Camera to world, [4, 4]. Its columns are right, down, forward and the camera's position."""
         return np.linalg.inv(self.world_to_camera)
 
+    @property
+    def intrinsics(self) -> np.ndarray:
+        """[3, 3], without the lens."""
+        return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]])
+
+    def has_shape_of(self, size: tuple[int, int]) -> bool:
+        """Whether a picture of `size` can be this view with more or fewer pixels."""
+        return abs(size[0] / size[1] * self.height / self.width - 1) <= 0.02
+
     def reduced(self, longest_side: int) -> "Camera":
         """The same view with fewer pixels."""
         return self.resized(*(max(1, round(side * min(1, longest_side / max(self.size)))) for side in self.size))

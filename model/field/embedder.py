@@ -1,4 +1,4 @@
-"""Captions and queries as unit vectors, by a sentence-transformers model."""
+"""Captions and queries as unit vectors, by a sentence-transformers model, or from the states of BERT or an LLM."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,8 @@ class TextEmbedder:
         name, revision = hub.split_revision(source)
         with hub.fetching(source):
             self._model = SentenceTransformer(name, revision=revision, trust_remote_code=False)
+        if (tokenizer := self._model.tokenizer).pad_token is None:  # as with most LLMs
+            tokenizer.pad_token = tokenizer.eos_token
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         """[texts, width] on the CPU."""

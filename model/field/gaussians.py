@@ -1,8 +1,10 @@
 """3D Gaussians, and the renderer that blends any values they carry into a picture."""
 
+import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
@@ -10,8 +12,11 @@ from deixis.model.field.camera import Camera
 
 RENDER_SIDE = 320  # fields are drawn at this many pixels on their longer side, then enlarged
 MIN_ALPHA = 0.04
+MIN_COVER = 0.25  # a pixel with this much is drawn at full strength
 BLUR = 0.3  # square pixels, added so that no Gaussian falls between pixel centres
-_MAX_RADIUS = 24
+_MARGIN = 48  # pixels; a Gaussian whose centre lies further outside the picture is not drawn
+_MIN_WEIGHT = 1e-4
+_ENTRIES_AT_ONCE = 2**21
 _NEAR = 1e-2
 
 
@@ -59,37 +64,56 @@ class Blend:
     def of(cls, scene: Gaussians, camera: Camera) -> "Blend":
         centres, depths = camera.project(scene.means)
         size = torch.tensor(camera.size)
-        near_view = (depths > _NEAR) & ((centres > -_MAX_RADIUS) & (centres < size + _MAX_RADIUS)).all(1)
+        near_view = (depths > _NEAR) & ((centres > -_MARGIN) & (centres < size + _MARGIN)).all(1)
         shown = near_view.nonzero()[:, 0]
         if not len(shown):
             return cls(camera, shown, shown, torch.zeros(0))
         shown = shown[depths[shown].argsort(stable=True)]
         centres, opacities, covariances = centres[shown], scene.opacities[shown], scene[shown].footprints(camera)
+        inverses = covariances.inverse().flatten(1)
 
-        # List every pixel of the rectangle in which a Gaussian can reach MIN_ALPHA.
+        # The rectangle in which each Gaussian can reach MIN_ALPHA.
         reach = 2 * (opacities / MIN_ALPHA).log().clamp_min(0)
-        radii = (reach[:, None] * covariances.diagonal(dim1=1, dim2=2)).sqrt().clamp_max(_MAX_RADIUS)
+        radii = (reach[:, None] * covariances.diagonal(dim1=1, dim2=2)).sqrt().clamp_max(max(camera.size) + _MARGIN)
         low = (centres - radii - 0.5).ceil().clamp_min(0).long()
         spans = (torch.minimum((centres + radii + 0.5).floor().long(), size) - low).clamp_min(0)
         counts = spans.prod(1)
-        owner = torch.repeat_interleave(counts)
-        within = torch.arange(len(owner)) - (counts.cumsum(0) - counts)[owner]
-        columns, rows = low[owner, 0] + within % spans[owner, 0], low[owner, 1] + within // spans[owner, 0]
 
-        dx, dy = columns + 0.5 - centres[owner, 0], rows + 0.5 - centres[owner, 1]
-        a, b, _, c = covariances.inverse().flatten(1)[owner].unbind(1)
-        alphas = (opacities[owner] * torch.exp(-0.5 * (a * dx * dx + c * dy * dy) - b * dx * dy)).clamp_max(0.99)
-        kept = (alphas >= MIN_ALPHA).nonzero()[:, 0]
+        # Slabs from front to back bound the memory, and what lies behind a covered pixel is skipped.
+        log_clear, found = torch.zeros(camera.height * camera.width, dtype=torch.float64), []
+        slabs = (counts.cumsum(0) // _ENTRIES_AT_ONCE).unique_consecutive(return_counts=True)[1]
+        for slab in torch.arange(len(shown)).split(slabs.tolist()):
+            place = torch.repeat_interleave(counts[slab])
+            owner, within = slab[place], torch.arange(len(place)) - (counts[slab].cumsum(0) - counts[slab])[place]
+            columns, rows = low[owner, 0] + within % spans[owner, 0], low[owner, 1] + within // spans[owner, 0]
+            if found:
+                uncovered = (log_clear > math.log(_MIN_WEIGHT))[rows * camera.width + columns].nonzero()[:, 0]
+                owner, columns, rows = owner[uncovered], columns[uncovered], rows[uncovered]
 
-        # A stable sort by pixel keeps each pixel's entries front to back.
-        pixels, order = (rows * camera.width + columns)[kept].sort(stable=True)
-        owner, alphas = owner[kept[order]], alphas[kept[order]]
-        log_clear = torch.log1p(-alphas.double())
-        in_front = log_clear.cumsum(0) - log_clear
-        runs = torch.unique_consecutive(pixels, return_counts=True)[1]
-        weights = alphas * (in_front - in_front[runs.cumsum(0) - runs].repeat_interleave(runs)).exp().float()
-        seen = weights > 1e-4
-        return cls(camera, pixels[seen], shown[owner[seen]], weights[seen])
+            dx, dy = columns + 0.5 - centres[owner, 0], rows + 0.5 - centres[owner, 1]
+            a, b, _, c = inverses[owner].unbind(1)
+            alphas = (opacities[owner] * torch.exp(-0.5 * (a * dx * dx + c * dy * dy) - b * dx * dy)).clamp_max(0.99)
+            kept = (alphas >= MIN_ALPHA).nonzero()[:, 0]
+
+            # A stable sort by pixel keeps each pixel's entries front to back.
+            pixels, order = (rows * camera.width + columns)[kept].sort(stable=True)
+            owner, weights = owner[kept[order]], _composite(pixels, alphas[kept[order]], log_clear)
+            seen = weights > _MIN_WEIGHT
+            found.append((pixels[seen], shown[owner[seen]], weights[seen]))
+        return cls(camera, *(torch.cat(parts) for parts in zip(*found, strict=True)))
+
+    def cover(self) -> Tensor:
+        """[height, width] from 0 to 1: how opaque the Gaussians are together."""
+        total = torch.zeros(self.camera.height * self.camera.width).index_add(0, self.pixels, self.weights)
+        return total.view(self.camera.height, self.camera.width)
+
+    def surface(self, depths: Tensor) -> Tensor:
+        """[pixels]: of `depths` [entries], the one at which half of the pixel's cover is reached; 0 if it has none."""
+        order = self.pixels.argsort(stable=True)
+        weights = self.weights.double()
+        cover = weights.new_zeros(self.camera.height * self.camera.width).index_add(0, self.pixels, weights)
+        halfway = torch.searchsorted(weights[order].cumsum(0), cover.cumsum(0) - cover / 2)
+        return torch.where(cover > 0, F.pad(depths[order], (0, 1))[halfway], 0)
 
     def draw(self, values: Tensor) -> Tensor:
         """Blend `values` [Gaussians, c] into [height, width, c]. Thinly covered pixels are brought to full strength."""
@@ -97,4 +121,14 @@ class Blend:
         total = torch.zeros(self.camera.height * self.camera.width, with_cover.shape[1]).index_add(
             0, self.pixels, with_cover
         )
-        return (total[:, :-1] / total[:, -1:].clamp_min(0.25)).view(self.camera.height, self.camera.width, -1)
+        return (total[:, :-1] / total[:, -1:].clamp_min(MIN_COVER)).view(self.camera.height, self.camera.width, -1)
+
+
+def _composite(pixels: Tensor, alphas: Tensor, log_clear: Tensor) -> Tensor:
+    """The weights of entries sorted by pixel. `log_clear` [pixels] is the light that is left, and is updated."""
+    passed = torch.log1p(-alphas.double())
+    in_front = passed.cumsum(0) - passed
+    runs = torch.unique_consecutive(pixels, return_counts=True)[1]
+    light = in_front - in_front[runs.cumsum(0) - runs].repeat_interleave(runs) + log_clear[pixels]
+    log_clear.index_add_(0, pixels, passed)
+    return alphas * light.exp().float()

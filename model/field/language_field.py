@@ -1,7 +1,7 @@
 """A scene that answers text: Gaussians hold weights over a table of captioned regions."""
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,53 +11,20 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from PIL import Image
-from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from deixis.model import hub
-from deixis.model.config import Settings, parse
-from deixis.model.errors import DeixisError, blame
+from deixis.model.errors import DeixisError
 from deixis.model.field.camera import Camera
-from deixis.model.field.embedder import TextEmbedder
+from deixis.model.field.captions import FieldRegion
 from deixis.model.field.gaussians import RENDER_SIDE, Blend, Gaussians
-from deixis.model.files import atomic_folder, read_versioned_json, write_json
+from deixis.model.field.relevancy import Channel, score
+from deixis.model.field.storage import read_field, write_field
 from deixis.model.limits import MAX_QUERY_CHARACTERS, require_few
-from deixis.model.tensors import TensorReader, write_tensors
 
-FORMAT_VERSION = 1
-# Relevancy is over 0.5 when the query is closer to a region than all of these are, as in LERF.
-_CANONICAL = ("object", "things", "stuff", "texture")
-_SHARPNESS = 10
-_MIN_RELEVANCY = 0.6
-_RUNNER_UP_GAP = 0.15  # a region this much less similar than the best one is a different thing
 _OWNED = 0.5  # the weight above which a Gaussian belongs to a region
 
 Point = tuple[float, float, float]
-_Four = tuple[float, float, float, float]
-
-
-class FieldRegion(Settings):
-    caption: str
-    captions_by_view: dict[str, str]
-
-
-class _StoredCamera(Settings):
-    width: PositiveInt
-    height: PositiveInt
-    fx: PositiveFloat
-    fy: PositiveFloat
-    cx: float
-    cy: float
-    world_to_camera: tuple[_Four, _Four, _Four, _Four]
-    distortion: tuple[float, float, float, float, float]
-
-
-class _Description(Settings):
-    format_version: int = FORMAT_VERSION
-    embedder: str
-    regions: list[FieldRegion]
-    cameras: dict[str, _StoredCamera] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -78,52 +45,45 @@ class Rendering:
     image: Image.Image  # the Gaussians' colours
 
 
+@dataclass(eq=False, repr=False)
 class LanguageField:
-    def __init__(
-        self,
-        gaussians: Gaussians,
-        members: Tensor,
-        weights: Tensor,
-        regions: list[FieldRegion],
-        embeddings: Tensor,
-        cameras: dict[str, Camera],
-        embedder: TextEmbedder,
-    ) -> None:
-        """Gaussian g belongs to region `members[g, k]` by `weights[g, k]`. `embeddings` is [regions, width]."""
-        self.gaussians, self.members, self.weights = gaussians, members, weights
-        self.regions, self.embeddings, self.cameras, self.embedder = regions, embeddings, cameras, embedder
-        self._baseline = (embeddings @ embedder(_CANONICAL).T).amax(1)
+    """Gaussian g belongs to region `members[g, k]` by `weights[g, k]`."""
+
+    gaussians: Gaussians
+    members: Tensor
+    weights: Tensor
+    regions: list[FieldRegion]
+    cameras: dict[str, Camera]
+    captions: Channel
+    image: Channel | None = None
+    held_out: tuple[str, ...] = ()  # views that the build did not look at
+
+    def __post_init__(self) -> None:
+        self._has_captions = self.image is None or any(region.captions_by_view for region in self.regions)
+        self._latest: tuple[dict[str, Any], Blend] | None = None
+        self.use(None)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "LanguageField":
-        folder = Path(folder).expanduser()
-        path = folder / "field.json"
-        description = parse(_Description, read_versioned_json(path, FORMAT_VERSION), path)
-        stored = TensorReader(folder, "field")
-        try:
-            gaussians = Gaussians(*(stored[part.name] for part in fields(Gaussians)))
-            members, weights, embeddings = stored["members"], stored["weights"], stored["embeddings"]
-        except KeyError as name:
-            raise DeixisError(f"{folder}: the tensor {name} is missing") from None
-        regions, lengths = len(description.regions), {len(one) for one in (*vars(gaussians).values(), members, weights)}
-        if len(embeddings) != regions or len(lengths) > 1 or not ((members >= 0) & (members < regions)).all():
-            raise DeixisError(f"{path}: it does not fit the tensors beside it")
-        embedder = TextEmbedder(hub.locate(description.embedder, folder, folder))
-        with blame(path):
-            cameras = {name: Camera.from_json(camera.model_dump()) for name, camera in description.cameras.items()}
-        return cls(gaussians, members, weights, description.regions, embeddings, cameras, embedder)
+    def load(cls, folder: str | os.PathLike[str], channel: str | None = None) -> "LanguageField":
+        loaded = cls(**read_field(Path(folder).expanduser()))
+        loaded.use(channel)
+        return loaded
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        with atomic_folder(Path(folder)) as draft:
-            source = hub.bundle(self.embedder.source, draft / "embedder")
-            cameras: dict[str, Any] = {name: camera.to_json() for name, camera in self.cameras.items()}
-            embedder = "./embedder" if hub.is_local(source) else source
-            write_json(
-                draft / "field.json",
-                _Description(embedder=embedder, regions=self.regions, cameras=cameras).model_dump(),
+        write_field(self, Path(folder))
+
+    def use(self, channel: str | None) -> None:
+        """Answer from `captions`, `image` or both, `fused`. None is all that the field has."""
+        offered = {"captions": [self.captions]} if self._has_captions else {}
+        if self.image:
+            offered["image"] = [self.image]
+            offered |= {"fused": [self.captions, self.image]} if self._has_captions else {}
+        if channel and channel not in offered:
+            raise DeixisError(
+                f"the field has no {channel} channel, only {', '.join(offered)}; build with channel=fused"
             )
-            tables = {"members": self.members, "weights": self.weights, "embeddings": self.embeddings}
-            write_tensors(draft, "field", (vars(self.gaussians) | tables).items())
+        self.channel = channel or list(offered)[-1]
+        self._channels = offered[self.channel]
 
     def query(self, text: str) -> list[Match]:
         """Matches, best first; none when nothing in the scene fits."""
@@ -141,16 +101,20 @@ class LanguageField:
     def render(self, text: str, view: str | Camera) -> Rendering:
         """A heat map and mask for `text`, from a view of the scene by its file name or from any camera."""
         camera = self.camera(view)
-        small = Blend.of(self.gaussians, camera.reduced(RENDER_SIDE)).draw(
-            torch.cat([self._spread(text), self.gaussians.colours], 1)
-        )
-        maps = F.interpolate(small.permute(2, 0, 1)[None], camera.size[::-1], mode="bilinear")[0].clamp(0, 1).numpy()
+        values = torch.cat([self._spread(text), self.gaussians.colours], 1)
+        maps = _enlarged(self._blend(camera).draw(values), camera)
         return Rendering(maps[0], maps[1] > 0.5, Image.fromarray((255 * maps[2:]).astype(np.uint8).transpose(1, 2, 0)))
 
     def select(self, text: str) -> tuple[Tensor, Tensor]:
         """For each Gaussian, its relevancy from 0 to 1, and whether it belongs to a match."""
         relevancy, matched = self._spread(text).unbind(1)
         return relevancy, matched > _OWNED
+
+    def silhouette(self, text: str, view: str | Camera) -> np.ndarray:
+        """[height, width] from 0 to 1: the opacity of the matches' Gaussians, drawn with nothing in front of them."""
+        camera = self.camera(view)
+        cover = Blend.of(self.gaussians[self.select(text)[1]], camera.reduced(RENDER_SIDE)).cover()
+        return _enlarged(cover[..., None], camera)[0]
 
     def camera(self, view: str | Camera) -> Camera:
         if isinstance(view, str) and view not in self.cameras:
@@ -181,6 +145,13 @@ class LanguageField:
         met = (shares > _OWNED * ray.weights.sum()).nonzero()[:, 0].tolist()
         return sorted((index for index in met if len(self._owned[index])), key=lambda index: -len(self._owned[index]))
 
+    def _blend(self, camera: Camera) -> Blend:
+        """The last is kept, so that more queries of one view cost little."""
+        key, latest = camera.to_json(), self._latest
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, Blend.of(self.gaussians, camera.reduced(RENDER_SIDE))
+        return latest[1]
+
     @cached_property
     def _owned(self) -> list[np.ndarray]:
         """Each region's Gaussians, so that a query need not pass over all of them."""
@@ -199,6 +170,9 @@ class LanguageField:
         if not text.strip():
             raise DeixisError("the query is empty")
         require_few(text, "characters of a query", MAX_QUERY_CHARACTERS)
-        similarity = self.embeddings @ self.embedder([text])[0]
-        relevancy = torch.sigmoid(_SHARPNESS * (similarity - self._baseline))
-        return relevancy, (relevancy >= _MIN_RELEVANCY) & (similarity >= similarity.max() - _RUNNER_UP_GAP)
+        return score(self._channels, text)
+
+
+def _enlarged(small: Tensor, camera: Camera) -> np.ndarray:
+    """[h, w, c] as [c, height, width] from 0 to 1."""
+    return F.interpolate(small.permute(2, 0, 1)[None], camera.size[::-1], mode="bilinear")[0].clamp(0, 1).numpy()

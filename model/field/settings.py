@@ -1,0 +1,58 @@
+"""What a build can be told."""
+
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from deixis.model.config import Settings
+
+ChannelName = Literal["captions", "image", "fused"]
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class FieldSettings(Settings):
+    images: str | None = None  # the folder of photographs, if it is not in the scene
+    splat: str | None = None  # trained Gaussians
+    hold_out: tuple[str, ...] = ()  # names or patterns of views that the build may not look at
+
+    geometry: Literal["auto", "depth", "stereo", "gsplat"] = "auto"
+    stereo_views: PositiveInt = 32
+    gsplat_steps: PositiveInt = 7000
+
+    sam: str | None = None  # if unset, the checkpoint's own, or without a checkpoint the usual one
+    key_views: PositiveInt = 6
+    clicks_per_side: PositiveInt = 12
+    min_mask_quality: float = 0.75
+    refine_steps: NonNegativeInt = 0
+
+    captions_per_region: PositiveInt = 3
+    captioner: str | None = None  # a VLM for the crop method, in place of the checkpoint's region token
+    endpoint: str | None = None  # an OpenAI-compatible address, at which `captioner` is a model's name
+    answers: str | None = None  # a VQA jsonl, in place of a captioner
+    prompts: str | None = None  # a VQA jsonl of the questions about each crop
+
+    embedder: str = DEFAULT_EMBEDDER
+    calibrate: bool | None = None  # if unset, for every embedder but the default
+    channel: ChannelName = "captions"
+    image_embedder: str = "google/siglip-base-patch16-224"
+
+    @field_validator("hold_out", mode="before")
+    @classmethod
+    def _listed(cls, names: Any) -> Any:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.endpoint and not self.captioner:
+            raise ValueError("an endpoint needs its model's name as the captioner")
+        if self.answers and self.captioner:
+            raise ValueError("give a captioner or answers, not both")
+        if self.channel == "image" and (self.answers or self.captioner):
+            raise ValueError("channel=image makes no captions; use channel=fused to have both")
+        if self.splat and self.geometry != "auto":
+            raise ValueError(f"a splat is the geometry already, so it cannot go with geometry={self.geometry}")
+        return self
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        return not (self.captioner or self.answers or self.channel == "image")
