@@ -8,14 +8,13 @@ from huggingface_hub import snapshot_download
 from pydantic import Field
 
 from deixis.model import hub
-from deixis.model.checkpoint import CONFIG, FORMAT_VERSION, load_weights
+from deixis.model.checkpoint import CONFIG, FORMAT_VERSION, SHIPPED, load_weights
 from deixis.model.config import LoraSettings, Settings, parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_versioned_json
 
 Companion = Literal["recognizer", "captioner"]
 COMPANIONS: tuple[Companion, ...] = get_args(Companion)
-SHIPPED = Path(__file__).with_name("shipped")
 # Bounded, so that a damaged configuration cannot ask for all memory.
 _Size = Annotated[int, Field(gt=0, le=4096)]
 

@@ -33,9 +33,11 @@ def release(
     with redirect_stdout(sys.stderr):
         if out:
             from deixis.model.devices import choose_device, choose_dtype
+            from deixis.train.companion_release import release_all
             from deixis.train.release import release as write_release
 
-            write_release(run, out, merge, choose_dtype(precision, choose_device("cpu")))
+            dtype = choose_dtype(precision, choose_device("cpu"))
+            release_all(run, out, lambda source, folder: write_release(source, folder, merge, dtype))
         folder = out or run
         pushed = pushing.push(folder, push, public, replace) if push else {}
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

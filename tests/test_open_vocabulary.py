@@ -106,6 +106,8 @@ def test_the_head_and_the_language_model_train_without_each_other(train, tmp_pat
     monkeypatch.setattr(GroundedNetwork, "propose", refuse)
     speaking = "chat={train: {head: 0, projector: 0}, tasks: {presence: 0, chat: 0}, samples: 8}"
     train("chat refer", tmp_path, OPEN, QUIET, speaking, "refer.samples=8", "refer.tasks.marks=9", "refer.batch=4")
-    configs = (json.loads((tmp_path / f"{one}/model/config.json").read_text()) for one in ("stage3_chat", "stage4_refer"))
+    configs = (
+        json.loads((tmp_path / f"{one}/model/config.json").read_text()) for one in ("stage3_chat", "stage4_refer")
+    )
     # Marks are asked about in plain chat, which must then use what it has learned.
     assert [one["model"]["plain_chat"] for one in configs] == ["base", None]

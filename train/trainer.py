@@ -47,7 +47,7 @@ class StageTrainer(Trainer):
             network.add_lora(self.recipe.lora)
         if "tile" in self.plan.samples_by_task:
             network.config = network.config.model_copy(update={"tiles": True})
-        if PLAIN_TASKS & self.plan.samples_by_task.keys() and "lora" in self.plan.rates or "llm" in self.plan.rates:
+        if (PLAIN_TASKS & self.plan.samples_by_task.keys() and "lora" in self.plan.rates) or "llm" in self.plan.rates:
             network.config = network.config.model_copy(update={"plain_chat": None})
         if checkpoint:
             load_weights(network, self.plan.rates, checkpoint)
