@@ -37,7 +37,7 @@ class CaptionerShape(Settings):
     encoder: str = "timm/convnext_tiny.fb_in22k"
     side: Annotated[int, Field(ge=32, le=1024)] = 224  # pixels of its square input
     attention: Literal["soft", "hard", "none"] = "soft"
-    width: _Size = 256
+    width: _Size = 192
     attention_width: _Size = 128
 
     def sources(self) -> dict[str, str]:

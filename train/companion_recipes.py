@@ -16,7 +16,7 @@ class RecognizerRecipe(LoopRecipe):
 
 
 class CaptionerRecipe(LoopRecipe):
-    dropout: float = Field(default=0.4, ge=0, lt=1)
+    dropout: float = Field(default=0.5, ge=0, lt=1)
     coverage: NonNegativeFloat = 0.02  # the doubly stochastic penalty, which is summed over cells
     reinforce: NonNegativeFloat = 1  # for hard attention, as is the next
     entropy: NonNegativeFloat = 0.02
