@@ -17,7 +17,7 @@ from deixis.eval.cases import Case, hash_json
 from deixis.eval.fingerprint import hash_checkpoint, hash_source
 from deixis.eval.options import Contestant
 from deixis.model import hub
-from deixis.model.checkpoint import TRAINED_IMAGES, find_model, read_manifest
+from deixis.model.checkpoint import SHIPPED, TRAINED_IMAGES, find_model, read_manifest
 from deixis.model.devices import cast_weights, choose_device, choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.grounded import GroundedModel
@@ -40,9 +40,8 @@ def choose(contestant: Contestant, benchmark: Benchmark) -> Subject:
         if not isinstance(benchmark, Segmentation) or contestant.base or contestant.one_at_a_time:
             raise DeixisError("--true-boxes is for res, with no other choice of model")
         return _true_boxes(contestant.true_boxes)
-    if contestant.model is None:
-        raise DeixisError("name a checkpoint with --model, or another model's answers with --predictions")
-    return (_base_model if contestant.base else _checkpoint)(contestant.model, benchmark, contestant.one_at_a_time)
+    source = contestant.model or SHIPPED.name
+    return (_base_model if contestant.base else _checkpoint)(source, benchmark, contestant.one_at_a_time)
 
 
 def _checkpoint(source: str, benchmark: Benchmark, one_at_a_time: bool) -> Subject:

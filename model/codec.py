@@ -27,13 +27,13 @@ class Tokens:
 
 
 class Codec:
-    def __init__(self, backbone: Backbone, style: Style, max_tokens: int) -> None:
+    def __init__(self, backbone: Backbone, style: Style, max_tokens: int, places_regions: bool = True) -> None:
         processor = backbone.processor
         self.tokenizer = processor.tokenizer
         self.tokenizer.add_tokens([*LEARNED_TOKENS, REGION, processor.image_token], special_tokens=True)
         self.template = ChatTemplate.of(processor)
         self.style, self.max_tokens, self.image_tokens = style, max_tokens, backbone.image_tokens
-        self.bins = backbone.bins
+        self.bins, self._places_regions = backbone.bins, places_regions
         self._image_opening = self.template.image_opening.replace(processor.image_token, backbone.image_text)
 
         to_id = self.tokenizer.convert_tokens_to_ids
@@ -63,10 +63,8 @@ class Codec:
                     break
                 raise DeixisError(f"the conversation is far longer than the limit of {self.max_tokens} tokens")
             text += self.template.before_question if number else ""
-            text = (
-                write_parts(text, turn.question, size, self.style, self._escape, self.bins)
-                + self.template.before_answer
-            )
+            text = write_parts(text, turn.question, size, self.style, self._escape, self.bins, self._places_regions)
+            text += self.template.before_answer
             # Tokenizers join a space to the word after it, so that space belongs to the answer.
             start = len(text.rstrip(" "))
             text = write_parts(text, turn.answer, size, self.style, self._escape, self.bins)

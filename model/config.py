@@ -32,6 +32,7 @@ class SamplerSettings(Settings):
     points: _Width = 512
     centres: tuple[PositiveInt, PositiveInt] = (128, 32)
     neighbours: PositiveInt = 24
+    pooling: Literal["mean"] | None = None  # the points' mean alone, without Ferret's blocks
 
     @model_validator(mode="after")
     def _shrinks(self) -> Self:
@@ -61,6 +62,7 @@ class ModelConfig(Settings):
     max_tokens: PositiveInt = 2048  # one conversation, with its image
     tiles: bool = False  # whether `ground` tiles large images; training on the `tile` task sets it
     plain_chat: Literal["base"] | None = None  # leave LoRA out of plain chat; training on plain chat unsets it
+    regions_as: Literal["token", "coordinates"] | None = None  # what the language model reads of one; unset, both
     sampler: SamplerSettings = SamplerSettings()
     head: HeadSettings = HeadSettings()
 

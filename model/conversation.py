@@ -85,6 +85,7 @@ def write_parts(
     style: Style,
     escape: Callable[[str], str] = str,
     bins: int = BINS,
+    places_regions: bool = True,
 ) -> str:
     """`text`, then `parts` with their markup. `escape` is applied to all that a user or a label file wrote."""
     # Neighbouring strings are escaped together, since a control token could straddle them.
@@ -98,7 +99,7 @@ def write_parts(
         if isinstance(part, Region):
             bounds = part.bounds(size)
             coordinates = write_coordinates(bounds[:2] if part.kind == "point" else bounds, size, bins)
-            text += f"{escape(plain + part.name)} {coordinates}{REGION}"
+            text += f"{escape(plain + part.name)} {coordinates * places_regions}{REGION}"
         else:
             # The space moves inside the marker, so the phrase has the tokens that it has in plain text.
             text += escape(plain)

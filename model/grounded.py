@@ -39,7 +39,7 @@ from deixis.model.region import Region
 from deixis.model.results import Detection, Grounding, Instance, Label, Reply
 from deixis.model.row import Group, Row, pack
 from deixis.model.stepper import Stepper
-from deixis.model.tiling import Window, search_tiles, tile_sides
+from deixis.model.tiling import Window, search_tiles, tile_sides, window_around
 
 _BRANCHES_PER_PASS = 64  # bounds memory, whatever the number of phrases or regions
 _BOX_LIST_TOKENS = 512
@@ -220,12 +220,26 @@ class GroundedModel:
 
     @torch.no_grad()
     def describe(
-        self, image: ImageLike, regions: Sequence[Region], max_new_tokens: int = 24, *, min_new_tokens: int = 0
+        self,
+        image: ImageLike,
+        regions: Sequence[Region],
+        max_new_tokens: int = 24,
+        *,
+        min_new_tokens: int = 0,
+        zoom: bool = False,
     ) -> list[str]:
-        """A short caption for each region."""
-        conversations = [[describe_turn(region)] for region in _regions(regions)]
-        answers = self.continue_turns(self.encode(image), conversations, max_new_tokens, min_new_tokens=min_new_tokens)
-        return [self.network.codec.decode(answer.ids).strip() for answer in answers]
+        """A short caption for each region. With `zoom`, each small one is looked at in a crop of its own."""
+        seen = self.encode(image)
+        by_window: dict[Window, list[int]] = {}
+        for index, region in enumerate(regions := _regions(regions)):
+            window = window_around(region.bounds(seen.size), seen.size) if zoom else (0, 0, *seen.size)
+            by_window.setdefault(window, []).append(index)
+        answers: dict[int, Answer] = {}
+        for window, indices in by_window.items():
+            turns = [[describe_turn(regions[index].within(window))] for index in indices]
+            said = self.continue_turns(seen.tile(window), turns, max_new_tokens, min_new_tokens=min_new_tokens)
+            answers.update(zip(indices, said, strict=True))
+        return [self.network.codec.decode(answers[index].ids).strip() for index in range(len(regions))]
 
     def recognize(
         self, image: ImageLike, top_k: int = 10, region: Region | None = None, *, search: Search = "one-shot"

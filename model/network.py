@@ -62,7 +62,7 @@ class GroundedNetwork(nn.Module):
 
         # Within a sliding window, full attention is the same function.
         limits = config.max_tokens, text.max_position_embeddings, getattr(text, "sliding_window", None)
-        self.codec = Codec(backbone, config.style, min(filter(None, limits)))
+        self.codec = Codec(backbone, config.style, min(filter(None, limits)), config.regions_as != "token")
         dense_width = self.tower.width + (self.second.width if self.second else 0)
         self.tokens = NewTokens(
             self.codec.phrase_start, self.language.get_input_embeddings().weight, self.output.weight
@@ -221,7 +221,8 @@ class GroundedNetwork(nn.Module):
         if any(region.snap for region in row.regions):
             geometry = region_geometry(regions, sizes, self.config.sampler)
         sampled = self.sampler(features.dense, at_least_one(row.region_images), geometry)
-        return sampled + self.prompt_path(pooled.to(self.dtype))
+        tokens = sampled + self.prompt_path(pooled.to(self.dtype))
+        return tokens * 0 if self.config.regions_as == "coordinates" else tokens
 
 
 def _widened(vectors: Tensor, width: int) -> Tensor:

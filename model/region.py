@@ -1,6 +1,6 @@
 """A place in an image that a user points at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -74,6 +74,11 @@ class Region:
             raise DeixisError(f"the {self.kind} at {where.tolist()} lies outside the {width} x {height} image")
         (x1, y1), (x2, y2) = np.clip([low, high], 0, size).tolist()
         return x1, y1, x2, y2
+
+    def within(self, window: tuple[int, int, int, int]) -> "Region":
+        """The same place in the crop x1, y1, x2, y2 of its image."""
+        left, top, right, bottom = window
+        return replace(self, data=self.data[top:bottom, left:right] if self.kind == "mask" else self.data - (left, top))
 
     def sample_points(self, size: Size, count: int) -> np.ndarray:
         """[count, 2] x, y in the unit frame, spread evenly over the region and the same on every call."""

@@ -20,6 +20,8 @@ OVERLAP = 0.25
 _LEVEL_RATIO = 3
 _DUPLICATE_IOU = 0.4
 _EDGE = 0.004  # a box this near a tile's edge was cut by it
+_SURROUNDINGS = 2.5  # a zoomed view's side, over its region's
+_LEAST_ZOOMED, _MOST_ZOOMED = 0.25, 0.75  # that side, over the image's
 
 
 def tile_sides(size: Size, tower_side: int) -> list[int]:
@@ -43,6 +45,16 @@ def tile_windows(size: Size, side: int) -> list[Window]:
     return [
         (int(x), int(y), min(int(x) + side, size[0]), min(int(y) + side, size[1])) for y, x in product(*starts[::-1])
     ]
+
+
+def window_around(box: Sequence[float], size: Size) -> Window:
+    """A crop that shows `box` large, with its surroundings; the whole image if that is not much wider."""
+    side = int(max(_SURROUNDINGS * _extent(box), _LEAST_ZOOMED * max(size), 1))
+    if side > _MOST_ZOOMED * max(size):
+        return 0, 0, *size
+    corner = (np.add(box[:2], box[2:]) - side) / 2
+    left, top = corner.clip(0, np.maximum(np.subtract(size, side), 0)).astype(int).tolist()
+    return left, top, min(left + side, size[0]), min(top + side, size[1])
 
 
 def search_tiles(

@@ -18,12 +18,27 @@ print(model.chat("photo.jpg", "Describe the image briefly.").text)
 ```"""
 
 
-def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool, results: list[Result]) -> str:
+def model_card(
+    config: ModelConfig,
+    history: list[dict[str, Any]],
+    merged: bool,
+    rounded: bool,
+    results: list[Result],
+    notes: str | None,
+) -> str:
     sources = config.sources()
     on_hub = [hub.split_revision(source)[0] for source in sources.values() if not hub.is_local(source)]
     lines = ["---", "library_name: deixis", f"base_model: [{', '.join(on_hub)}]", "---", "", "# A Deixis model", ""]
     lines += [f"Trained weights {'merged into a full backbone' if merged else 'and adapters over base models'}.", ""]
-    lines += [_USE, "", "## Base models", "", "Their licences, and those of the training data, apply.", ""]
+    lines += [
+        _USE,
+        "",
+        *([notes.strip(), ""] if notes else []),
+        "## Base models",
+        "",
+        "Their licences, and those of the training data, apply.",
+        "",
+    ]
     for role, source in sources.items():
         lines.append(f"- {role}: " + (f"`{Path(source).name}`, included" if hub.is_local(source) else f"`{source}`"))
 
@@ -40,9 +55,20 @@ def model_card(config: ModelConfig, history: list[dict[str, Any]], merged: bool,
         for name, score in last["scores"].items():
             lines.append(f"| `{name}` | {score['value']:.3f} | {score['count']} | {MEANINGS[name]} |")
     if results:
-        lines += ["", "## Benchmarks", "", "From `deixis eval`" + ", before merging" * merged + "."]
+        lines += [
+            "",
+            "## Benchmarks",
+            "",
+            "From `deixis eval`" + (", before merging" if merged else ", before rounding" * rounded) + ".",
+        ]
         lines += [line for result in results for line in _benchmark(result)]
-    lines += ["", "## Limits", "", "It has not been tested on phrases or kinds of image that its training data lacks."]
+    if not notes:
+        lines += [
+            "",
+            "## Limits",
+            "",
+            "It has not been tested on phrases or kinds of image that its training data lacks.",
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -65,7 +65,7 @@ class Objective(nn.Module):
             regions = embeddings[row.region_slots]
         elif self.plan.uses_regions:
             regions = network.region_tokens(row, features)
-        if "sampler" in self.plan.rates and regions is not None:
+        if "sampler" in self.plan.rates and regions is not None and network.config.regions_as != "coordinates":
             losses["caption"] = self._caption_loss(row, regions)
         if self.plan.uses_head:
             losses |= self._grounding_losses(row, features, states)

@@ -111,7 +111,10 @@ def load_recipe(name: str, overrides: Sequence[str] = (), data: Sequence[str] = 
         for part in reversed(key.split(".")):
             value = {part: value}
         content = _merged(content, value)
-    return parse(Recipe, content, f"recipe {name}")
+    recipe = parse(Recipe, content, f"recipe {name}")
+    if recipe.init and (ignored := [one for one in overrides if one.startswith(("model.", "model="))]):
+        raise DeixisError(f"{ignored[0]}: the recipe starts from {recipe.init}, whose settings hold; add init=null")
+    return recipe
 
 
 def _read(name: str, beside: Path, chain: tuple[Path, ...]) -> dict[str, Any]:

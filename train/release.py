@@ -31,10 +31,18 @@ from deixis.train.run_folder import RunFolder
 _BACKBONE_PARTS: set[Part] = {"tower", "projector", "llm", "lora"}
 
 
-def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torch.float32) -> None:
+def release(
+    run: Path,
+    out: Path,
+    merge: bool = False,
+    dtype: torch.dtype = torch.float32,
+    half: bool = False,
+    notes: str | None = None,
+) -> None:
     """`run` is a run, whose last finished stage is taken, or one model folder.
 
-    With `merge`, the backbone is written whole as `dtype`, with its adapters folded in.
+    With `merge`, the backbone is written whole as `dtype`, with its adapters folded in. With `half`, the trained
+    weights are rounded to fp16. `notes` is Markdown on the model's making and limits.
     The model card gets the results of `deixis eval` on these weights, from its default folder and from inside `run`.
     """
     source = _find_result(run)
@@ -45,9 +53,8 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
         network = load_network(source, dtype if merge else torch.bfloat16)
         stored = [part for part in manifest.stored if not (merge and part in _BACKBONE_PARTS)]
         weights = TensorReader(source, WEIGHTS)
-        write_tensors(
-            draft, WEIGHTS, ((name, weights[name]) for part in stored for name in network.parameters_of(part))
-        )
+        names = [name for part in stored for name in network.parameters_of(part)]
+        write_tensors(draft, WEIGHTS, ((name, weights[name].half() if half else weights[name]) for name in names))
         sources: dict[str, Any] = {
             name: hub.bundle(base, draft / "base" / name)
             for name, base in manifest.model.sources().items()
@@ -55,6 +62,7 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
         }
         if merge:
             sources |= {"backbone": _write_backbone(network, draft / "base" / "backbone"), "tower": None}
+            sources["plain_chat"] = None  # it needs the base model as it was
         released = Manifest(
             model=manifest.model.model_copy(update=sources), lora=network.lora, trained=manifest.trained, stored=stored
         )
@@ -62,7 +70,7 @@ def release(run: Path, out: Path, merge: bool = False, dtype: torch.dtype = torc
         network.codec.tokenizer.save_pretrained(draft / "tokenizer")
         for name in (HISTORY, TRAINED_IMAGES):
             shutil.copyfile(source / name, draft / name)
-        write_text(draft / "README.md", model_card(manifest.model, history, merge, results))
+        write_text(draft / "README.md", model_card(manifest.model, history, merge, half, results, notes))
 
 
 def _find_result(run: Path) -> Path:

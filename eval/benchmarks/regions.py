@@ -19,6 +19,7 @@ from deixis.eval.layouts import labelled_images
 from deixis.eval.naming import ClassNames
 from deixis.eval.overlap import covered_share
 from deixis.eval.statistics import Marks, Metric
+from deixis.model.conversation import DESCRIBE_QUESTION
 from deixis.model.errors import DeixisError
 from deixis.model.markup import REGION
 
@@ -121,14 +122,14 @@ def _questions(
     record: Record, one: LabelledObject, tasks: Sequence[str], right_first: bool
 ) -> Iterator[tuple[str, str, list[str], dict[str, str]]]:
     """Each one's task, text, right answers and notes."""
-    name, open_question = one["name"], f"What is in {REGION}?"
+    name = one["name"]
     if "choice" in tasks and name and (other := _distractor(record, one)):
         first, second = map(indefinite, (name, other) if right_first else (other, name))
         yield "choice", f"Is {REGION} {first} or {second}?", [name], {"other": other}
     if "naming" in tasks and name:
-        yield "naming", open_question, [name], {}
+        yield "naming", DESCRIBE_QUESTION, [name], {}
     if "captions" in tasks and _captions(one):
-        yield "captions", open_question, _captions(one), {}
+        yield "captions", DESCRIBE_QUESTION, _captions(one), {}
 
 
 def _distractor(record: Record, one: LabelledObject) -> str | None:

@@ -135,8 +135,8 @@ class RegionSampler(nn.Module):
         super().__init__()
         width = settings.width
         self.narrow = nn.Identity() if width == dense_width else nn.Linear(dense_width, width)
-        self.blocks = nn.ModuleList(SamplerBlock(width) for _ in settings.centres)
-        self.gather = nn.Linear(settings.centres[-1] * width, width)
+        self.blocks = nn.ModuleList([] if settings.pooling else (SamplerBlock(width) for _ in settings.centres))
+        self.gather = nn.Linear(settings.centres[-1] * width, width) if self.blocks else None
         self.project = nn.Linear(width, language_width)
 
     def forward(self, dense: Tensor, images: Tensor, geometry: Geometry, reference: bool = False) -> Tensor:
@@ -148,11 +148,11 @@ class RegionSampler(nn.Module):
         else:
             features = _read_points(maps, images, xy)
         mean, xy = features.mean(1), xy.to(dense.dtype)
-        for block, centres, neighbours in zip(self.blocks, geometry.centres, geometry.neighbours, strict=True):
+        for block, centres, neighbours in zip(self.blocks, geometry.centres, geometry.neighbours, strict=False):
             assert isinstance(block, SamplerBlock)
             features = (block.reference if reference else block)(features, xy, centres, neighbours)
             xy = _take(xy, centres)
         # The mean says what the region is long before the blocks have learned to; they add its shape. The
         # divisions keep Adam's first steps from swamping both with a constant.
-        mixed = mean + self.gather(features.flatten(1)) / features.shape[1]
+        mixed = mean + self.gather(features.flatten(1)) / features.shape[1] if self.gather else mean
         return self.project(F.layer_norm(mixed, mixed.shape[1:])) / mixed.shape[1] ** 0.5
