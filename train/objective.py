@@ -15,6 +15,7 @@ from deixis.model.nets.head import Proposals
 from deixis.model.network import Features, GroundedNetwork
 from deixis.model.row import Row, at_least_one
 from deixis.train.losses import Matching, box_losses, mask_losses, match
+from deixis.train.matching_losses import shared_box_losses
 from deixis.train.plan import StagePlan
 
 # Each loss is divided by one of a step's counts.
@@ -125,8 +126,11 @@ class Objective(nn.Module):
         ]
         joined = torch.from_numpy(np.reshape(targets, (-1, 4))).float().to(network.device, non_blocking=True)
         boxes = list(joined.split([len(mention.targets or ()) for mention in row.mentions]))
-        matching = match(proposals, boxes, weights)
-        losses = box_losses(proposals, boxes, matching, weights)
+        if network.aligner:
+            losses, matching = shared_box_losses(proposals, boxes)
+        else:
+            matching = match(proposals, boxes, weights)
+            losses = box_losses(proposals, boxes, matching, weights)
         return losses | self._mask_losses(row, features, proposals, boxes, matching) if self.plan.uses_masks else losses
 
     def _mask_losses(

@@ -9,6 +9,7 @@ from deixis.data.corpus import Corpus
 from deixis.data.tasks import PLAIN_TASKS
 from deixis.model.checkpoint import Manifest, load_network, load_weights
 from deixis.model.devices import choose_dtype
+from deixis.model.nets.matching_head import MatchingHead
 from deixis.model.network import GroundedNetwork
 from deixis.train import checkpoints, ranks
 from deixis.train.engine import Engine
@@ -45,6 +46,12 @@ class StageTrainer(Trainer):
         network = load_network(start.folder, dtype) if start.folder else GroundedNetwork(start.manifest.model, dtype)
         if "lora" in self.plan.rates and network.lora is None:
             network.add_lora(self.recipe.lora)
+        if (
+            isinstance(network.head, MatchingHead)
+            and network.aligner
+            and "head" in self.plan.rates.keys() - network.trained
+        ):
+            network.head.begin(network.aligner.phrases)
         if "tile" in self.plan.samples_by_task:
             network.config = network.config.model_copy(update={"tiles": True})
         if (PLAIN_TASKS & self.plan.samples_by_task.keys() and "lora" in self.plan.rates) or "llm" in self.plan.rates:

@@ -4,9 +4,12 @@ A phrase so costs a few small products and no pass through the language model, w
 dozens of names in training.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.ops import box_iou, nms
 
 from deixis.model.config import HeadSettings
 from deixis.model.frames import cell_centres
@@ -14,7 +17,33 @@ from deixis.model.nets.head import PRIOR_LOGIT, MixingBlock, Proposals
 
 _SIMILARITY_SCALE = 30  # brings SigLIP's cosines to about unit spread
 _SURROUNDINGS = 1.6  # times a box's sides
-_ALIGNED_CUES, _PLACE_CUES = 6, 12
+_PLACE_CUES = 12
+_PACE = 3  # the few weights on cues have far to go, at the rate that suits the many others
+_SAME_IOU = 0.5
+# A phrase's similarity says little alone, and much beside that of these. They are only where training starts.
+RIVALS = """person face hair hand shirt jacket trousers dress hat helmet glasses shoe bag glove bird cat cow sheep bear
+elephant fish car truck train boat airplane bicycle motorcycle wheel sign pole flag fence gate building house roof tower
+bridge window door wall floor ceiling stairs road pavement sky cloud grass tree bush flower plant rock mountain sand
+snow water field table desk bed shelf cabinet counter curtain rug pillow blanket towel lamp mirror picture poster clock
+screen keyboard phone camera cable book paper box basket bucket bin toy ball racket bat board kite net rope sink toilet
+oven fridge pot pan plate bowl cup glass jar can tray fork knife spoon napkin vase candle bread cake meat fruit
+vegetable salad""".split()  # noqa: SIM905
+
+
+class SharedProposals(Proposals):
+    """Every cell on an object proposes its box, and scores how well that box fits."""
+
+    def select(self, phrase: int, threshold: float) -> tuple[Tensor, Tensor]:
+        scores, boxes = self.logits[phrase].sigmoid(), self.boxes[phrase].clamp(0, 1)
+        # Beside a clear find, a faint one is mostly a part of it or a rival. The best keeps its score.
+        scores = scores * (scores / scores.max().clamp_min(1e-30))
+        whole = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        scores, boxes = scores[whole], boxes[whole]
+        likely = (scores >= threshold).nonzero()[:, 0]
+        kept = likely[nms(boxes[likely], scores[likely], _SAME_IOU)]
+        overlaps = box_iou(boxes[kept], boxes)
+        votes = F.normalize((overlaps > _SAME_IOU) * overlaps * scores.clamp_min(1e-12), p=1, eps=1e-20)
+        return (votes @ boxes).clamp(0, 1), scores[kept]
 
 
 class MatchingHead(nn.Module):
@@ -26,12 +55,17 @@ class MatchingHead(nn.Module):
         self.image_norm = nn.LayerNorm(width)
         self.predict = nn.Linear(width, 5)
         self.query = nn.Linear(text_width, 5 * width + 1)
-        self.weigh_aligned = nn.Linear(_ALIGNED_CUES, 1, bias=False)
+        self.weigh_aligned = nn.Linear(7, 1, bias=False)
+        self.rivals = nn.Parameter(torch.zeros(len(RIVALS), text_width))
         self.weigh_places = nn.Sequential(nn.Linear(language_width, width), nn.GELU(), nn.Linear(width, _PLACE_CUES))
         for layer in (self.predict, self.query, self.weigh_places[2]):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
-        self.weigh_aligned.weight.data = torch.tensor([[0.1, 0.5, -0.2, 0.0, 0.0, 0.0]])
+        self.weigh_aligned.weight.data = torch.tensor([[0.03, 0.15, -0.06, 0.0, 0.0, 0.2, 0.03]])
+
+    def begin(self, embed: Callable[[list[str]], Tensor]) -> None:
+        """Before its first training. `embed` gives texts' unit vectors."""
+        self.rivals.data.copy_(embed(RIVALS) * _SIMILARITY_SCALE)
 
     def forward(self, dense: Tensor, patches: Tensor, images: Tensor, texts: Tensor, words: Tensor) -> Proposals:
         """`dense` is [images, grid, grid, channels], and `patches` the same cells in the space of `texts`. For each
@@ -53,13 +87,15 @@ class MatchingHead(nn.Module):
             seen = of_look @ look.T
             parts = of_shape @ shapes[image].T + 0.5 * seen + seen @ inside + of_scene @ look.mean(0)[:, None]
             learned.append(parts * scale + bias)
-            aligned.append(_aligned_cues(text @ patches[image].flatten(0, 1).T * _SIMILARITY_SCALE, inside, around))
+            patch = patches[image].flatten(0, 1).T
+            aligned.append(_aligned_cues(text @ patch * _SIMILARITY_SCALE, self.rivals @ patch, inside, around))
 
         images = images.to(dense.device, non_blocking=True)
-        logits = torch.cat(learned).float() + self.weigh_aligned(torch.cat(aligned))[..., 0].float()
+        logits = torch.cat(learned).float() + _PACE * self.weigh_aligned(torch.cat(aligned))[..., 0].float()
         logits = logits + raw[images, :, 0] + PRIOR_LOGIT
-        gains = self.weigh_places(F.layer_norm(words, words.shape[-1:])).float()
-        return Proposals(logits + (gains[:, None] @ _place_cues(logits, boxes, images))[:, 0], boxes[images], None)
+        gains = _PACE * self.weigh_places(F.layer_norm(words, words.shape[-1:])).float()
+        logits = logits + (gains[:, None] @ _place_cues(logits, boxes, images))[:, 0]
+        return SharedProposals(logits, boxes[images], None)
 
 
 @torch.no_grad()
@@ -72,14 +108,16 @@ def _box_weights(boxes: Tensor, grid: int, zoom: float) -> Tensor:
     return (down[:, None] * across).flatten(0, 1)
 
 
-@torch.no_grad()
-def _aligned_cues(similarity: Tensor, inside: Tensor, around: Tensor) -> Tensor:
-    """[phrases, cells, cues] from the frozen `similarity` [phrases, cells]. These need no training on the phrase."""
+def _aligned_cues(similarity: Tensor, rivals: Tensor, inside: Tensor, around: Tensor) -> Tensor:
+    """[phrases, cells, cues] from the phrases' and the rivals' similarity to each cell. No phrase needs training."""
     mean = similarity.mean(1, keepdim=True)
-    centred = similarity - mean
+    centred, rivals = similarity - mean, (rivals @ inside).float()
     within = centred @ inside
-    of_image = mean, within.amax(1, keepdim=True), centred.std(1, keepdim=True)
-    return torch.stack([centred, within, centred @ around, *(one.expand_as(within) for one in of_image)], -1)
+    own = within.float() + mean
+    lead = F.logsigmoid(3 * own - (3 * rivals).logsumexp(0)) / 3
+    of_image = (one.amax(1, keepdim=True).expand_as(within) for one in (within, lead))
+    cues = centred, within, centred @ around, *of_image, lead, own - rivals.mean(0)
+    return torch.stack([cue.to(within.dtype) for cue in cues], -1)
 
 
 @torch.no_grad()

@@ -2,24 +2,32 @@
 model:
   text_encoder: google/siglip-base-patch16-224
   plain_chat: base
+  regions_as: token
   sampler: {width: 256, points: 128, centres: [16, 4], neighbours: 8}
-  head: {width: 128, image_blocks: 3, threshold: 0.3}
+  head: {width: 128, image_blocks: 3, threshold: 0.2}
 data:
-  balance: 0.03
   max_validation_images: 64
-ground:
-  train: {head: 2e-3, sampler: 1e-3}
-  tasks: {locate: 16, absent: 24, expression: 6, grounded_chat: 1, region: 6}
+align:
+  train: {sampler: 1e-3}
+  tasks: {region: 8}
   loss: {language: 0}
-  epochs: 8
-  batch: 160
+  epochs: 2
+  batch: 32
+  weight_decay: 0.05
+  flip: false
+  validations: 0
+ground:
+  train: {head: 1.2e-3}
+  tasks: {locate: 16, absent: 20, expression: 8}
+  loss: {language: 0}
+  epochs: 6
+  batch: 128
   weight_decay: 0.05
   flip: false
   validations: 0
 refer:
-  train: {lora: 1e-3, tokens: 5e-3, sampler: 2e-4}
-  tasks: {region_chat: 7, grounded_chat: 1}
-  epochs: 1
-  batch: 16
+  train: {lora: 1e-3, tokens: 5e-3, sampler: 3e-4}
+  tasks: {region_chat: 10, grounded_chat: 1}
+  batch: 20
   flip: false
   validations: 0
