@@ -87,6 +87,12 @@ def read_header(path: Path | str) -> tuple[Size, int]:
         return (image.size[::-1] if orientation in (5, 6, 7, 8) else image.size), orientation
 
 
+def shrunk(image: Image.Image, width: int, height: int) -> Image.Image:
+    """To fit that size. Pillow's `thumbnail` would leave nothing of a very thin image."""
+    scale = min(1, width / image.width, height / image.height)
+    return image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), reducing_gap=2)
+
+
 def open_record_image(record: "Record") -> Image.Image | None:
     if record["image"] is None:
         return None

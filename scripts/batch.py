@@ -15,7 +15,6 @@ from deixis.data.export import ImageResult, to_coco
 from deixis.data.images import IMAGE_SUFFIXES, list_images
 from deixis.data.synthesis.journal import Journal
 from deixis.model.checkpoint import CONFIG, WEIGHTS, find_model
-from deixis.model.companions import SHIPPED
 from deixis.model.errors import DeixisError, blame
 from deixis.model.files import atomic, hash_files
 from deixis.model.grounded import GroundedModel
@@ -71,7 +70,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _identify(model: str | None) -> str:
-    folder = find_model(model) if model else SHIPPED
+    folder = find_model(model)
     return hash_files(sorted([*folder.rglob(CONFIG), *folder.rglob(f"{WEIGHTS}-*")]))
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from deixis.model.tensors import TensorReader
 from deixis.train.ranks import free_port
 
 ROOT = Path(__file__).parents[1]
+LAYERS = ["model", "data", "eval", "train", "scripts"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 exact_on_cpu = {} if torch.cuda.is_available() else {"atol": 0, "rtol": 0}
 SAMPLER = SamplerSettings(width=16, points=64, centres=(16, 4), neighbours=4)
@@ -108,6 +110,12 @@ def launcher(ranks):
 
 def launch(arguments, out, ranks=1, **options):
     return shell(f"{launcher(ranks)} {arguments} --out {shlex.quote(str(out))}", **options)
+
+
+def code_blocks(page, languages):
+    """The contents of a Markdown file's fenced blocks whose language matches that pattern."""
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.M)
+    return [code for language, code in blocks if re.fullmatch(languages, language)]
 
 
 def weights(folder):

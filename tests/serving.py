@@ -22,10 +22,10 @@ from deixis.scripts.web.command import listen
 SAID = "A \N{CAT} by the<g_s> cup<g_e><seg>, <b>and</b> a<g_s> red dog<g_e><seg>."
 
 
-@contextmanager
-def talking_model(release, tiny):
+@pytest.fixture(scope="module")
+def model(tiny_release, tiny):
     """Its grounded answers always say `SAID`. Their masks still follow from the image, question and regions."""
-    model = GroundedModel.from_pretrained(release)
+    model = GroundedModel.from_pretrained(tiny_release)
     model.recognizer = Recognizer.beside(model.network, build_recognizer(tiny))
     # Random weights score all places alike and low, so the best two are kept.
     config = model.network.config

@@ -1,18 +1,17 @@
 """Folders of images, and results in other programs' forms."""
 
 import json
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+import serving
 import supervision
 from filelock import FileLock
-from helpers import ROOT, picture
+from helpers import picture
 from PIL import Image
 from pycocotools.coco import COCO
-from serving import assert_same_groundings, talking_model
+from serving import assert_same_groundings
 from test_input import turned
 
 from deixis.data.export import read_groundings, to_supervision
@@ -21,11 +20,7 @@ from deixis.model import GroundedModel, Grounding, Region
 
 NAMES = ["a.png", "b.JPG", "inner/a.png", "turned.png"]
 
-
-@pytest.fixture(scope="module")
-def model(tiny_release, tiny):
-    with talking_model(tiny_release, tiny) as model:
-        yield model
+model = serving.model
 
 
 @pytest.fixture
@@ -155,11 +150,3 @@ def test_a_mistake_gives_one_message(deixis, arguments, cause):
     Path("empty").mkdir()
     message = deixis(*arguments.split())
     assert message.startswith("error: ") and cause in message and not list(Path().rglob("*journal"))
-
-
-def test_the_manuals_examples_run(deixis, capsys):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL))
-    for line in blocks["bash"].splitlines():
-        assert deixis(*shlex.split(line, comments=True)[1:])["images"] == 4
-    exec(blocks["python"])
-    assert "spoon" in capsys.readouterr().out

@@ -1,7 +1,5 @@
 import base64
 import json
-import re
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
@@ -9,10 +7,11 @@ from http.server import BaseHTTPRequestHandler
 import numpy as np
 import openai
 import pytest
+import serving
 import uvicorn
-from helpers import ROOT, picture, shell
+from helpers import picture
 from PIL import Image
-from serving import assert_same_groundings, encoded, running, send, talking_model
+from serving import assert_same_groundings, encoded, running, send
 from test_input import IMAGES
 
 from deixis.data.export import read_groundings, write_groundings, write_mask
@@ -22,11 +21,7 @@ from deixis.scripts.web.command import listen
 
 PHOTO = encoded(picture())
 
-
-@pytest.fixture(scope="module")
-def model(tiny_release, tiny):
-    with talking_model(tiny_release, tiny) as model:
-        yield model
+model = serving.model
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +82,8 @@ def test_any_image_gives_what_the_library_gives(post, model, tmp_path, name):
     captions = post("describe", image=image, regions=[{"mask": write_mask(one_pixel)}])["captions"]
     assert captions == model.describe(path, [Region.mask(one_pixel)])
     assert post("preview", image=image)["width"] == result["width"]
+    labels = post("recognize", image=image, top_k=1, region={"mask": write_mask(one_pixel)})["labels"]
+    assert labels == [one.summary() for one in model.recognize(path, 1, Region.mask(one_pixel))]
 
 
 @pytest.mark.parametrize(
@@ -234,17 +231,6 @@ def test_the_official_client_gets_text_and_groundings(client, model):
     assert client.chat.completions.create(**request, max_tokens=2).choices[0].finish_reason == "length"
     with pytest.raises(openai.BadRequestError, match="one image, not 2"):
         client.chat.completions.create(model="deixis", messages=[showing("a", ""), showing("b", "")])
-
-
-def test_the_manuals_examples_run(host, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    picture().save("photo.jpg")
-    page = (ROOT / "docs/web.md").read_text().replace("127.0.0.1:8000", host)
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
-    exec(blocks["python"])
-    assert "'phrase': 'red dog'" in capsys.readouterr().out
-    if shutil.which("curl"):
-        assert json.loads(shell(blocks["bash"], cwd=tmp_path).stdout)["groundings"][0]["instances"]
 
 
 def test_the_command_listens_on_loopback_and_names_a_port_in_use(command, tiny_release, tiny_run, monkeypatch):

@@ -17,7 +17,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, picture, shell
+from helpers import LAYERS, ROOT, code_blocks, launcher, picture, shell
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -26,7 +26,6 @@ from deixis.model.errors import _EXTRA_OF_MODULE
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 NOT_OURS = ["runs/notes/private.py", "data/coco/labels.json"]
-LAYERS = ["model", "data", "eval", "train", "scripts"]
 
 
 def required(*extras):
@@ -160,4 +159,7 @@ def test_the_quick_start_runs_and_the_shipped_checkpoint_loads(user, source, whe
     link(["setuptools", *required("train", "field")], tmp_path / "env")
     user(f"python -m pip install --no-index --no-build-isolation 'deixis[train,field] @ {address}'")
     assert json.loads(user("deixis quickstart --recipe tiny --json", timeout=3000).stdout)["smoke_test"]
+    (manual,) = (one for one in code_blocks(ROOT / "docs/install.md", "") if one.startswith("deepspeed"))
+    user(manual.replace("deepspeed", launcher(1), 1))
+    assert (tmp_path / "home/runs/tiny/stage2_ground/model").exists()
     assert json.loads(user("deixis describe data/photo.png --json", timeout=3000).stdout)["captions"]

@@ -2,9 +2,7 @@ import re
 import sys
 from importlib.metadata import packages_distributions
 
-from helpers import ROOT
-
-LAYERS = ["model", "data", "eval", "train", "scripts"]
+from helpers import LAYERS, ROOT
 
 
 def test_each_folder_imports_only_those_above_it():

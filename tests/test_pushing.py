@@ -96,7 +96,7 @@ def test_a_pushed_release_is_private_and_loads_by_its_name(command, hub, tiny_ru
 
 def test_files_on_the_hub_are_replaced_only_when_asked(command, hub, tiny_release):
     hub.files["notes.txt"] = b"mine"
-    assert "--replace" in command("release", tiny_release, "--push", "me/cups") and len(hub.files) == 2
+    assert "add --replace" in command("release", tiny_release, "--push", "me/cups") and len(hub.files) == 2
     command("release", tiny_release, "--push", "me/cups", "--replace", "--public")
     assert "notes.txt" not in hub.files and "config.json" in hub.files and hub.created[-1]["visibility"] == "public"
 

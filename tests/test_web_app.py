@@ -7,10 +7,13 @@ from http.server import BaseHTTPRequestHandler
 
 import numpy as np
 import pytest
+import serving
+import torch
 from helpers import picture
 from playwright.sync_api import expect, sync_playwright
-from serving import running, talking_model
+from serving import running
 from test_input import IMAGES
+from torchvision.ops import box_iou
 
 from deixis.data.export import read_mask
 from deixis.model import Region
@@ -27,11 +30,7 @@ PAINT = """([path, width, height]) => {
   return [...context.getImageData(0, 0, width, height).data.filter((_, index) => index % 4 == 3)];
 }"""
 
-
-@pytest.fixture(scope="module")
-def model(tiny_release, tiny):
-    with talking_model(tiny_release, tiny) as model:
-        yield model
+model = serving.model
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +192,9 @@ def test_recognising_outlining_everything_and_attention(app, model):
     assert names == [one.text for one in model.recognize(picture(), region=box)] and not page.is_visible("#heat")
     app.press("#everything")
     assert app.painted() == masks_of(model.ground_all(picture()))
+    tags = [one.bounding_box() for one in page.locator("#tags span:visible").all()]
+    corners = torch.tensor([[one["x"], one["y"], one["x"] + one["width"], one["y"] + one["height"]] for one in tags])
+    assert len(tags) > 2 and not box_iou(corners, corners).triu(1).any()
 
 
 def test_odd_images_open_as_the_library_reads_them_and_bad_ones_are_named(app, tmp_path):

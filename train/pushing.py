@@ -4,7 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import HFValidationError, httpx, validate_repo_id
+from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from deixis.model.checkpoint import CONFIG, read_manifest
 from deixis.model.errors import DeixisError
@@ -30,7 +30,7 @@ def push(release: Path, repository: str, public: bool = False, replace: bool = F
     try:
         created = api.create_repo(repository, private=not public, exist_ok=True)
         if not replace and set(api.list_repo_files(created.repo_id)) - {".gitattributes"}:
-            raise DeixisError("it already has files, which --replace would remove")
+            raise DeixisError(f"{repository} already has files; choose another name, or add --replace to remove them")
         commit = api.upload_folder(
             repo_id=created.repo_id,
             folder_path=release,
@@ -38,8 +38,9 @@ def push(release: Path, repository: str, public: bool = False, replace: bool = F
             ignore_patterns=[".*", "*/.*"],
             delete_patterns="*" if replace else None,
         )
-    # The uploader of large files raises RuntimeError.
-    except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
+    except DeixisError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and its uploader each raise kinds of their own
         refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
         cause = "the hub wants a token that may write there (`hf auth login`)" if refused else str(error).strip()
         again = f"deixis release {release} --push {repository}" + " --public" * public + " --replace" * replace

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from deixis.data.export import write_groundings, write_mask
+from deixis.data.images import shrunk
 from deixis.model.errors import DeixisError
 from deixis.model.grounded import GroundedModel
 from deixis.model.nets.sam import to_mask
@@ -47,10 +48,9 @@ def ask(model: GroundedModel, request: AskInput, on_text: OnText | None = None) 
 def preview(request: ImageInput) -> dict[str, Any]:
     """The image as the model gets it. Browsers read fewer formats, and some of them differently."""
     image, file = read_image(request.image), io.BytesIO()
-    size = {"width": image.width, "height": image.height}
-    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    image.save(file, "JPEG", quality=92, subsampling=0)
-    return {**size, "preview": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    shrunk(image, _PREVIEW_SIDE, _PREVIEW_SIDE).save(file, "JPEG", quality=92, subsampling=0)
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"width": image.width, "height": image.height, "preview": url}
 
 
 def outline(model: GroundedModel, request: OutlineInput) -> dict[str, Any]:

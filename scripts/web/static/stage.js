@@ -34,10 +34,30 @@ export function redraw() {
   );
   found.sort((a, b) => b.area - a.area);
   $("#masks").replaceChildren(...found.map(drawInstance));
-  $("#tags").replaceChildren(...found.map(drawTag));
+  $("#tags").replaceChildren(...found.sort((a, b) => b.score - a.score).map(drawTag));
+  spreadTags();
   drawHeat($("#heat"), result?.heat);
   $("#download").disabled = !result;
 }
+
+/** Moves each tag off those with higher scores. One with no room nearby shows only when its phrase is pointed at. */
+function spreadTags() {
+  const tags = all("#tags span");
+  for (const tag of tags) tag.style.marginTop = 0;
+  const frame = $("#stage").getBoundingClientRect();
+  const taken = [];
+  tags.map((tag) => tag.getBoundingClientRect()).forEach(({ left, right, top, height }, index) => {
+    const isFree = (y) =>
+      y >= frame.top && y + height <= frame.bottom &&
+      taken.every((other) => right <= other.left || left >= other.right || Math.abs(y - other.y) >= height);
+    const shift = [0, -1, 1, -2, 2].map((rows) => rows * (height + 2)).find((shift) => isFree(top + shift));
+    tags[index].classList.toggle("crowded", shift === undefined);
+    if (shift === undefined) return;
+    tags[index].style.marginTop = `${shift}px`;
+    taken.push({ left, right, y: top + shift });
+  });
+}
+new ResizeObserver(spreadTags).observe($("#stage"));
 
 /** Makes pointing at `element` pick out the instances of the shown result's grounding `index`. */
 export function lightOnHover(element, index, isShown = () => true) {
