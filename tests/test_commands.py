@@ -4,10 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from eval_files import write_all
 from helpers import picture, shell
 from PIL import Image
 
-from deixis.model import GroundedModel, LanguageField, Region
+from deixis.model import GroundedModel, LanguageField, Region, checkpoint, companions
 from deixis.scripts.page import Figure, Section, write_page
 
 
@@ -63,6 +64,26 @@ def test_a_field_is_built_moved_and_queried(deixis, tiny_run):
     result = deixis("field", "query", "moved", caption, "--view", "right.png", "--mask", "mask.png")
     assert [match["caption"] for match in result["matches"]] == [match.caption for match in field.query(caption)] != []
     assert np.array_equal(Image.open("mask.png"), field.render(caption, "right.png").mask)
+
+
+def test_without_a_model_each_command_takes_the_shipped_one(deixis, tiny_release, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.delenv("DEIXIS_MODEL")
+    shipped = shutil.copytree(tiny_release, tmp_path / "package/shipped")
+    for module in (checkpoint, companions):
+        monkeypatch.setattr(module, "SHIPPED", shipped)
+    (shipped / "weights-00000.safetensors").write_text("so that loading it names it")
+    for arguments in [
+        "ask photo.png Why?",
+        "ground photo.png cup",
+        "ground photo.png cup --out cups.json",
+        "describe photo.png",
+        "recognize photo.png",
+        "caption photo.png",
+        "serve --port 0",
+        f"eval rec --data {write_all(tmp_path / 'benchmarks')['rec']}",
+        f"field build {tiny_run}/data/stereo --out field embedder=tiny:bert",
+    ]:
+        assert deixis(*arguments.split()).startswith(f"error: {shipped}"), arguments
 
 
 @pytest.mark.parametrize(

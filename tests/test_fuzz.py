@@ -5,18 +5,23 @@ import os
 import random
 import re
 
+import numpy as np
 import pytest
+import serving
 import test_readers as readers
+from eval_files import BOX, found, write, write_all
 from helpers import picture
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deixis.data import demo
+from deixis.data.export import write_mask
 from deixis.data.nerfstudio import read_nerfstudio
 from deixis.data.readers.native import write_native
 from deixis.data.records import new_chat, new_exchange
 from deixis.data.sources import read_records
 from deixis.data.tasks import TASKS, SampleMaker, Sampling
+from deixis.eval.evaluation import Evaluation
 from deixis.model import DeixisError
 from deixis.model.image import load_image
 from deixis.model.markup import read_boxes, read_marks
@@ -63,7 +68,7 @@ WRITERS = {
     "class file": readers.test_a_class_file_renames_and_limits_negatives,
     "native": lambda folder: write_native_chat(folder),
 }
-folder = readers.folder
+folder, model = readers.folder, serving.model
 
 
 def write_native_chat(folder):
@@ -104,18 +109,23 @@ def damaged(content, rng):
     return "".join(lines).encode()
 
 
-def fuzz(files, read):
+def rewrite(path, content):
+    path.unlink()  # ext4 would wait for the disk to write over a file
+    path.write_bytes(content)
+
+
+def fuzz(files, read, rounds=ROUNDS):
     rng, refused, crashes = random.Random(0), 0, {}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         whole = (path := rng.choice(files)).read_bytes()
-        path.write_bytes(changed := damaged(whole, rng))
+        rewrite(path, changed := damaged(whole, rng))
         try:
             read()
         except DeixisError:
             refused += 1
         except Exception as error:
             crashes[f"{type(error).__name__}: {error}"[:80]] = error, changed[:700]
-        path.write_bytes(whole)
+        rewrite(path, whole)
     for error, changed in crashes.values():
         error.add_note(f"from {changed}")
     if crashes:
@@ -162,6 +172,48 @@ def test_the_recipe_reader(tmp_path):
 def test_the_image_reader(tmp_path, suffix):
     picture(8, 6).save(path := tmp_path / f"photo{suffix}")
     fuzz([path], lambda: load_image(path))
+
+
+def test_the_reader_of_another_models_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"question_id": 1, "split": "val", "text": "The man [0, 0, 200, 667]."},
+        {"question_id": 2, "instances": [found(BOX[11], score=0.5, phrase="man")]},
+        {"question_id": 3, "bbox": [10, 10, 40, 40], "mask": [[10, 10, 50, 10, 50, 50]]},
+    ]
+    path = write(tmp_path / "answers.jsonl", rows)
+    evaluation = Evaluation("res", write_all(tmp_path)["res"])
+    assert evaluation.score_predictions([path]).result["unparsable"] <= 1
+    fuzz([path], lambda: evaluation.score_predictions([path]), ROUNDS // 2)
+
+
+REGIONS = [{"point": [4, 3], "snap": True}, {"scribble": [[1, 1], [5, 2]]}, {"mask": write_mask(np.eye(6, 8))}]
+IMAGE = {"image": serving.encoded(picture(8, 6))}
+SHOWN = [{"type": "image_url", "image_url": {"url": IMAGE["image"]}}, {"type": "text", "text": "<region>?"}]
+FOUND = {"phrase": "cup", "span": [0, 3], "instances": [found(BOX[11], score=0.5, area=800)]}
+REQUESTS = {
+    "ask": IMAGE | {"question": "<region>?", "history": [["<region>", "A"]], "regions": REGIONS[1:], "temperature": 1},
+    "ground": IMAGE | {"phrases": ["cup"], "threshold": 0.5, "tiles": True, "limit": 1},
+    "recognize": IMAGE | {"region": {"box": [1, 1, 5, 5], "name": "cup"}, "top_k": 1},
+    "outline": IMAGE | {"region": REGIONS[0]},
+    "coco": {"results": [{"width": 100, "height": 60, "groundings": [FOUND], "captions": ["A"], "boxes": [BOX[11]]}]},
+    "chat/completions": {"messages": [{"role": "user", "content": SHOWN}], "regions": REGIONS[:1], "max_tokens": 1},
+}
+
+
+@pytest.mark.parametrize("route", REQUESTS)
+def test_the_servers_requests(model, tmp_path, route):
+    def post():
+        response = serving.send(host, f"/v1/{route}", path.read_bytes())
+        assert response.status in (200, 400), response.read()
+        answer = json.load(response, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+        if response.status == 400:
+            raise DeixisError(answer["error"]["message"])
+
+    path = write(tmp_path / "request.json", REQUESTS[route])
+    with serving.running(model) as host:
+        post()
+        fuzz([path], post, ROUNDS // 2)
 
 
 @given(st.text("[], 0129.-e\n²mark", max_size=40))

@@ -7,12 +7,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from helpers import as_if_trained, build_network, picture, shell
 from PIL import Image
 
 from deixis.data import demo
-from deixis.model import DeixisError, GroundedModel, LanguageField, Region
+from deixis.data.sources import read_records
+from deixis.eval.scoring import score_record
+from deixis.model import Captioner, DeixisError, GroundedModel, LanguageField, Region
+from deixis.model.companions import CaptionerConfig
 from deixis.model.image import load_image
+from deixis.model.nets.captioner import CaptionerNetwork
 
 
 @pytest.fixture(scope="module")
@@ -40,20 +45,57 @@ IMAGES = {
 }
 
 
+@pytest.fixture
+def deixis(command, model, monkeypatch):
+    """With the model already loaded."""
+    monkeypatch.setattr(GroundedModel, "from_pretrained", lambda _: model)
+    return command
+
+
 @pytest.mark.parametrize("name", IMAGES)
-def test_any_image_gives_the_same_on_the_command_line_and_in_python(command, model, tiny_release, tmp_path, name):
+def test_any_image_gives_the_same_on_the_command_line_and_in_python(deixis, model, tmp_path, name):
     IMAGES[name](path := tmp_path / name)
     size = load_image(path).size
     assert size == {"pixel.png": (1, 1), "wide.png": (9000, 1), "tall.png": (2, 5000)}.get(name, (90, 50))
     (found,) = model.ground(path, "cup", threshold=0.02)
     assert found.instances and found.instances[0].mask.shape == size[::-1]
-    printed = command("ground", path, "cup", "--threshold", 0.02, "--model", tiny_release)["groundings"][0]
+    printed = deixis("ground", path, "cup", "--threshold", 0.02)["groundings"][0]
     assert printed["instances"] == found.summary()["instances"]
     one_pixel = np.zeros(size[::-1], bool)
     one_pixel[0, 0] = True
     Image.fromarray(one_pixel).save(tmp_path / "mask.png")
-    captions = command("describe", path, "-r", "mask.png", "-r", "0,0,1,1", "--snap", "--model", tiny_release)
+    captions = deixis("describe", path, "-r", "mask.png", "-r", "0,0,1,1", "--snap")
     assert captions["captions"] == model.describe(path, [Region.mask(one_pixel), Region.box(0, 0, 1, 1, snap=True)])
+
+
+def test_any_image_is_captioned_and_explained(deixis, tiny, monkeypatch):
+    config = CaptionerConfig(encoder=tiny("cnn"), side=64, width=16, attention_width=8, words=["cup"])
+    captioner = Captioner(CaptionerNetwork(config, torch.float32))
+    monkeypatch.setattr(Captioner, "from_pretrained", lambda _: captioner)
+    for name, write in IMAGES.items():
+        write(name)
+        captioned = deixis("caption", name, "--beams", 1)
+        explained = deixis("ask", name, "Why?", "--explain", "--max-new-tokens", 3)
+        assert captioned["text"] == captioner.caption(name, 1).text
+        for result in (captioned, explained):
+            assert np.sum(result["attention"][0]["map"]) == pytest.approx(1, abs=0.01)
+
+
+def test_a_very_thin_image_is_drawn_in_galleries_reports_and_validation(command, model, tiny_release, tmp_path):
+    picture(9000, 1).save("wide.png")
+    cup = {"name": "cup", "box": [0, 0, 4000, 1], "mask": "[[0, 0, 4000, 0, 4000, 1, 0, 1]]"}
+    row = {"deixis": 1, "image": "wide.png", "size": [9000, 1], "objects": [cup]}
+    (labels := tmp_path / "labels.jsonl").write_text(json.dumps(row))
+    assert command("data", "show", labels, "--task", "locate")["samples"] == {"locate": 1}
+    assert "report" in (result := command("eval", "categories", "--data", labels, "--model", tiny_release)), result
+    assert {one.height for one in score_record(model, read_records(labels)[0]).pictures.values()} == {1}
+
+
+def test_a_captioner_of_a_newer_format_is_refused_by_name(command, tmp_path):
+    picture().save("photo.png")
+    (tmp_path / "later/captioner").mkdir(parents=True)
+    (tmp_path / "later/captioner/config.json").write_text('{"format_version": 99}')
+    assert "config.json: format version 99 is newer" in command("caption", "photo.png", "--model", "later")
 
 
 @pytest.mark.parametrize("backbone", ["llava", "qwen3"])
@@ -76,12 +118,12 @@ def test_other_backbones_take_thin_images(tiny, backbone, size):
         ("text.png", "text.png: cannot read"),
     ],
 )
-def test_a_bad_region_gives_one_message(command, tiny_release, tmp_path, region, cause):
+def test_a_bad_region_gives_one_message(deixis, tmp_path, region, cause):
     picture().save(tmp_path / "photo.png")
     Image.new("L", (90, 50)).save(tmp_path / "empty.png")
     Image.new("L", (9, 5), 255).save(tmp_path / "small.png")
     (tmp_path / "text.png").write_text("no picture")
-    message = command("describe", "photo.png", "-r", region, "--model", tiny_release)
+    message = deixis("describe", "photo.png", "-r", region)
     assert message.startswith("error: ") and cause in message and "\n" not in message
 
 

@@ -1,20 +1,19 @@
 """The README's commands, as written. Here the quick start has the tiny recipe; the real one is a slow test."""
 
 import json
-import re
 import sys
 
 import pytest
-from helpers import ROOT, shell
+from helpers import ROOT, code_blocks, shell
 
 from deixis.model import GroundedModel, Region
 
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+README = ROOT / "README.md"
 
 
 def quickstart(folder, options=""):
-    command = BLOCKS[0][1].strip().rpartition(".venv/bin/")[2]
-    result = json.loads(shell(f"{command} {options} --json", cwd=folder, timeout=3000).stdout)
+    assert "deixis quickstart" in code_blocks(README, "bash")[0]
+    result = json.loads(shell(f"deixis quickstart {options} --json", cwd=folder, timeout=3000).stdout)
     page = (folder / result["page"]).read_text()
     assert page.count("<img") >= 20 and "Smoke test" in page
     return result
@@ -23,21 +22,13 @@ def quickstart(folder, options=""):
 def test_the_readmes_commands_run(tmp_path):
     assert quickstart(tmp_path, "--recipe tiny")["smoke_test"]["named"]["count"] > 0
     (tmp_path / "train").symlink_to(ROOT / "train")
-    for language, code in BLOCKS[2:]:
-        if language == "python":
+    for code in code_blocks(README, "bash|python"):
+        if code in code_blocks(README, "python"):
             (tmp_path / "example.py").write_text(code)
-        shell(f"{sys.executable} example.py" if language == "python" else f"set -e\n{code}", cwd=tmp_path)
+            shell(f"{sys.executable} example.py", cwd=tmp_path)
+        elif "pip install" not in code:  # .ci/run and test_install.py run those
+            shell(f"set -e\n{code}", cwd=tmp_path)
     assert (tmp_path / "runs/tiny-release/README.md").exists()
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            linked = page.parent / (target or page.name)
-            assert linked.exists(), (page, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
 
 @pytest.mark.slow

@@ -170,6 +170,11 @@ def test_a_few_bad_samples_are_named_counted_and_passed_over(train, chats, tmp_p
     assert all(cause in said for cause in (truncated, long, shortened))
 
 
+def test_a_conversation_with_no_answer_to_learn_is_refused(train, chats, tmp_path):
+    with pytest.raises(DeixisError, match=r"record 3: conversations: .* at least 2"):
+        train("align", tmp_path / "run", *ONE_EPOCH, **chats[1](record2=["?"]))
+
+
 @pytest.mark.parametrize(("length", "cause"), [(300, "samples were unusable"), (3, "records have an unreadable")])
 def test_many_bad_images_stop_the_run(train, chats, tmp_path, length, cause):
     folder, write = chats
