@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -23,6 +24,13 @@ FAMILIES = {
     "qwen3": {"backbone": "qwen3", "image_side": 32},
     "joined": {"backbone": "llama", "tower": "siglip"},
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Each stage ends with full collections, which would walk all the libraries that are loaded by then."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
