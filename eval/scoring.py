@@ -8,7 +8,7 @@ from typing import TypedDict
 import numpy as np
 from PIL import Image
 
-from deixis.data.images import open_record_image
+from deixis.data.images import open_record_image, shrunk
 from deixis.data.masks import decode_mask
 from deixis.data.records import LabelledObject, Record, box_area, objects_by_name, single_objects
 from deixis.eval.metrics import MIN_AREA
@@ -52,8 +52,7 @@ def score_record(model: GroundedModel, record: Record) -> ImageResult:
         if not result.pictures:
             caption = model.chat(image, CAPTION_PROMPTS[0], max_new_tokens=24).text
             result.pictures["caption"] = draw_regions(image, [Region.box(0, 0, *image.size)], [caption])
-    for picture in result.pictures.values():
-        picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    result.pictures.update({name: shrunk(one, _PICTURE_SIDE, _PICTURE_SIDE) for name, one in result.pictures.items()})
     return result
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from deixis.data.images import open_record_image
+from deixis.data.images import open_record_image, shrunk
 from deixis.data.pointing import whole_shape
 from deixis.eval.answers import Answer
 from deixis.eval.cases import Case
@@ -78,5 +78,5 @@ def _figure(mark: float, case: Case, answer: Answer, outlined: bool) -> Figure:
     picture = Image.new("RGB", (image.width * len(panels), image.height))
     for place, panel in enumerate(panels):
         picture.paste(panel, (place * image.width, 0))
-    picture.thumbnail((_PICTURE_SIDE * len(panels), _PICTURE_SIDE))
+    picture = shrunk(picture, _PICTURE_SIDE * len(panels), _PICTURE_SIDE)
     return Figure(picture, "\n".join(lines))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from deixis.data.images import open_record_image
+from deixis.data.images import open_record_image, shrunk
 from deixis.data.records import Record
 from deixis.data.tasks import TASKS, Sample, SampleMaker, Sampling, count_available
 from deixis.model.compact_mask import CompactMask
@@ -65,5 +65,5 @@ def draw_sample(sample: Sample, image: Image.Image | None, origin: str) -> Figur
     ]
     regions = [part for turn in sample.conversation for part in turn.question if isinstance(part, Region)]
     picture = draw_regions(draw_groundings(picture, groundings, scores=False), regions, [one.kind for one in regions])
-    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    picture = shrunk(picture, _PICTURE_SIDE, _PICTURE_SIDE)
     return Figure(picture, "\n".join([*lines, f"({Path(origin).name}{', mirrored' * sample.view.mirrored})"]))

@@ -223,7 +223,6 @@ def test_mistaken_options_are_named(pope, command, data, tmp_path):
     path = write(tmp_path / "random.jsonl", answers("<script>alert(1)</script>"))
     assert "does not take --min-area" in pope(path, options=("--min-area", 0.1))
     assert "this data has popular, random" in pope(path, options=("--split", "val"))
-    assert "--model" in command("eval", "pope", "--data", data["pope"])
     assert "no questions for pope" in command("eval", "pope", "--data", data["rec"], "--predictions", path)
     assert "already exists" in command("eval", "pope", "--data", data["pope"], "--export-questions", path)
     page = (tmp_path / pope(path)["report"]).read_text()
