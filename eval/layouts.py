@@ -90,10 +90,18 @@ def _read(labels: Labels, images: Path | None) -> LabelledImages:
         categories = {file.names[str(one["id"])]: one for one in content.get("categories", [])}
         places = {place: one for one in content["annotations"] if (place := file.objects.get(str(one.get("id"))))}
         return LabelledImages(path, file.records, categories, places)
-    # These layouts give coordinates as shares, which need the photograph's size.
+    # These layouts give coordinates as shares, which need the photograph's size. A native file may leave it out.
     needs_images = layout is None or layout.name in ("yolo", "llava-captions-and-boxes")
+    needs_images = needs_images or bool(layout and layout.name == "deixis" and _lacks_sizes(labels))
     records = (one for one in Source(labels, images, find_images=needs_images).read()[1] if one["split"] != "train")
     return LabelledImages(path, {str(place): one for place, one in enumerate(records, start=1) if one["image"]})
+
+
+def _lacks_sizes(labels: Labels) -> bool:
+    nominal = plain_reading(labels.path).record("", "any", sized=True)["size"]
+    # Problems are put aside, since a true box may lie outside the nominal size.
+    records = list(Source(labels, find_images=False).read(problems := list[str]())[1])
+    return bool(problems) or any(one["size"] == nominal for one in records)
 
 
 def find_photographs(records: Iterable[Record], data: Path, images: Path | None, required: bool = True) -> None:

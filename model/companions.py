@@ -63,6 +63,8 @@ def find_folder(source: str | os.PathLike[str]) -> Path:
     """Unlike `find_model`, it takes a run, and a release that holds a captioner alone."""
     if (folder := Path(source).expanduser()).exists():
         return folder.resolve()
+    if str(source) == SHIPPED.name:
+        return SHIPPED.resolve()
     with hub.fetching(str(source)):
         name, revision = hub.split_revision(str(source))
         return Path(snapshot_download(name, revision=revision))

@@ -35,7 +35,8 @@ def explain_answer(
     added = network.embed_ids(torch.tensor(generated, dtype=torch.long))
     embeddings = torch.cat([embeddings, F.pad(added, (0, embeddings.shape[1] - added.shape[1]))])
     side, prepare = math.isqrt(len(row.image_slots)), network.tower.prepare
-    looks = image_attention(network, embeddings, torch.arange(len(ids)) + first - 1, row.image_slots[-side * side :])
+    # A word's own tokens find its object more often than those that predict it, which do not yet know the word.
+    looks = image_attention(network, embeddings, torch.arange(len(ids)) + first, row.image_slots[-side * side :])
     maps = cut_to_image(looks.view(1, -1, side, side), row.sizes, prepare.side, prepare.fit)[0].cpu()
     by_word = ((word, maps[tokens].sum(0)) for word, tokens in _tokens_of_words(network.codec, ids, text))
     return [WordAttention(word, (one / one.sum().clamp_min(1e-30)).numpy()) for word, one in by_word]

@@ -63,7 +63,7 @@ def one_by_one(speller: Speller, top_k: int, beams: int) -> list[Label]:
     """A beam search for each label in turn; with one beam, it is greedy. So that none comes twice, a path loses
     the probability of the labels that were found along it."""
     found, spent, given = dict[str, Label](), defaultdict[Path, float](float), set[Path]()
-    first = [(chance, (token,)) for token, chance in speller.first_tokens(2 * top_k + beams)]
+    first: list[tuple[float, Path]] = [(chance, (token,)) for token, chance in speller.first_tokens(2 * top_k + beams)]
     for _ in range(2 * top_k):  # some paths spell nothing new
         if len(found) == top_k or not (best := _beam_search(speller, first, beams, spent, given)):
             break

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from deixis.scripts.options import Json, Picture, report, write_picture
+from deixis.scripts.options import Json, Model, Picture, report, write_picture
 
 
 def caption(
     image: Path,
     beams: Annotated[int, typer.Option(help="1 is greedy.")] = 3,
-    model: Annotated[str | None, typer.Option(help="A release or a run with a captioner. [default: shipped]")] = None,
+    model: Model = None,
     out: Picture = None,
     as_json: Json = False,
 ) -> None:

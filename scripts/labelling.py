@@ -1,5 +1,6 @@
 """`deixis data label`: its folder, and its three jobs."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,17 @@ from typing import Any
 from deixis.data.images import list_images
 from deixis.data.readers.native import check_output, write_native
 from deixis.data.readers.reading import Reading
-from deixis.data.readers.vqa import Question, read_answers
+from deixis.data.readers.vqa import read_answers
 from deixis.data.records import Record
 from deixis.data.sources import has_labels, read_records
 from deixis.data.synthesis.box_masks import add_masks
 from deixis.data.synthesis.crop_method import QUESTIONS, CropLabeller
 from deixis.data.synthesis.journal import Journal
 from deixis.data.synthesis.mask_names import add_names
+from deixis.data.synthesis.region_crops import read_prompts
 from deixis.eval.fingerprint import hash_companion
 from deixis.model import hub
-from deixis.model.config import ModelConfig, parse
+from deixis.model.config import ModelConfig
 from deixis.model.devices import choose_device, choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_json, require_free, write_json
@@ -47,7 +49,7 @@ class LabelJob:
         self, answerer: Path | str | None, most: int, min_quality: float, prompts: Path | None
     ) -> dict[str, Any]:
         """`answerer` is a file of answers, a model's name, or None to stop at the questions."""
-        labeller = self._find_masks(_read_prompts(prompts) if prompts else list(QUESTIONS), most, min_quality)
+        labeller = self._find_masks(read_prompts(prompts) if prompts else list(QUESTIONS), most, min_quality)
         wanted = labeller.question_ids()
         if answerer is None:
             return {"questions": str(self.out / "questions.jsonl"), "count": len(wanted)}
@@ -63,6 +65,7 @@ class LabelJob:
         return self._write(labeller.records(answers))
 
     def name_photographs(self, model: str | None, most: int, min_quality: float) -> dict[str, Any]:
+        model = model or os.environ.get("DEIXIS_MODEL") or None
         identity = hash_companion("recognizer", require_recognizer(model))
         records = list(self._find_masks(list(QUESTIONS), most, min_quality).records({}))
         recognizer, journal = Recognizer.from_pretrained(model), Journal(self.out / "names.journal", "key")
@@ -91,10 +94,3 @@ class LabelJob:
 
     def _write(self, records: Iterable[Record]) -> dict[str, Any]:
         return {"labels": str(self.result), "records": write_native(records, self.result)}
-
-
-def _read_prompts(path: Path) -> list[str]:
-    lines = Reading(path, None, None, None).json_lines(path)
-    if not (texts := [parse(Question, line, f"{path}: {label}").text for label, line in lines]):
-        raise DeixisError(f"{path}: it holds no question")
-    return texts

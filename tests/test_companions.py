@@ -66,13 +66,14 @@ def test_both_go_on_from_a_release_and_learn_their_photographs(train, released, 
     assert Captioner.from_pretrained(tmp_path / "release").network.config.attention == "hard"
 
 
-def test_a_moved_release_answers_as_its_run_does(run, released, command, tmp_path):
+def test_a_moved_release_answers_as_its_run_does(run, released, command, tmp_path, monkeypatch):
     model, alone = GroundedModel.from_pretrained(released), Recognizer.from_pretrained(run)
     assert model.can_recognize and "recognizer" not in vars(model)
     assert model.recognize(picture(), 4) == alone.name(alone.encode(picture()), picture().size, 4)
     assert model.recognizer.shares_tower and not (released / "recognizer/base").exists()
     picture().save(tmp_path / "photo.png")
-    result = command("caption", "photo.png", "--model", released)
+    monkeypatch.setenv("DEIXIS_MODEL", str(released))
+    result = command("caption", "photo.png")
     assert result["text"] == Captioner.from_pretrained(run).caption(picture()).text
     assert [one["word"] for one in result["attention"]] == result["text"].split() != []
     assert (tmp_path / result["picture"]).exists()
@@ -116,6 +117,15 @@ def test_attention_is_scored_by_the_nouns_that_name_a_labelled_class(command, da
     for name, more in (("attention", ()), ("captions", ("--tokenizer", "plain"))):
         result = command("eval", name, "--data", data[name], "--model", released, "--captioner", "--beams", 2, *more)
         assert result["missing"] == result["unparsable"] == 0 and "captioner" in result["model"]
+
+
+def test_native_labels_that_give_no_size_are_scored_at_their_photographs(command, tmp_path):
+    picture(1600, 200).save(tmp_path / "wide.png")
+    row = {"deixis": 1, "image": "wide.png", "objects": [{"name": "dog", "box": [1200, 0, 1500, 200]}]}
+    answer = {"question_id": 1, "instances": [{"phrase": "dog", "box": [1400, 100] * 2}]}
+    labels, answers = write(tmp_path / "labels.jsonl", [row]), write(tmp_path / "answers.jsonl", [answer])
+    result = command("eval", "attention", "--data", labels, "--predictions", answers)
+    assert (result["peak_in_box"], result["centre_in_box"]) == (1, 0)
 
 
 def test_masks_of_unlabelled_photographs_get_names(command, released, tiny, tmp_path, monkeypatch):

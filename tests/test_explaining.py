@@ -32,14 +32,14 @@ def test_each_word_gets_a_map_and_the_answer_stays_the_same(any_network):
 
 
 @torch.no_grad()
-def test_maps_are_transformers_own_attention_of_the_tokens_that_predict_each_word(network):
+def test_maps_are_transformers_own_attention_of_each_words_tokens(network):
     model, said = GroundedModel(network), network.codec.encode_text(" ab c")
     row, embeddings = next(model._rows(model.encode(picture()), [[Turn(["What?"])]]))
     maps = explain_answer(network, row, embeddings, said, "ab c")
     network.language.set_attn_implementation("eager")
     whole = torch.cat([embeddings, network.embed_ids(torch.tensor(said))])
     weights = torch.cat(network.language(inputs_embeds=whole[None], output_attentions=True).attentions).sum((0, 1))
-    for one, readers in zip(maps, ([0, 1], [3]), strict=True):  # a token a letter
+    for one, readers in zip(maps, ([1, 2], [4]), strict=True):  # a token a letter
         expected = weights[len(row.ids) + torch.tensor(readers)][:, row.image_slots].sum(0)
         np.testing.assert_allclose(one.map.ravel(), expected / expected.sum(), atol=1e-5)
 

@@ -44,9 +44,7 @@ class CaptionerLesson(Lesson):
     kind, material = "captioner", "captions"
     network: CaptionerNetwork
 
-    def __init__(
-        self, config: CaptionerConfig, recipe: CaptionerRecipe, engine: EngineSettings, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: CaptionerConfig, recipe: CaptionerRecipe, _: EngineSettings, dtype: torch.dtype) -> None:
         self.recipe, self.network = recipe, CaptionerNetwork(config, dtype)
         self.encoder, self.owned = self.network.encoder, [self.network.decoder]
         self.tokens_per_image, self.stand_in = recipe.captions_per_image * MAX_WORDS, [[EDGE]]

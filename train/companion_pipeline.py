@@ -55,7 +55,8 @@ class CompanionPipeline(Pipeline):
 
     def _config(self, corpus: Corpus) -> Any:
         """None if it has finished."""
-        shape, settings = self.section.model, {self.kind: self.section.model_dump(mode="json")}
+        shape: dict[str, Any] = dict(self.section.model)
+        settings: dict[str, Any] = {self.kind: self.section.model_dump(mode="json")}
         stored = self.run.settings(self.kind) if self.run.has_progress(self.kind) else {}
         settings |= {"backbone": None if self.source or self.kind == "captioner" else self.recipe.model.backbone}
         if not self._hold(self.kind, settings | {"init": stored.get("init", self.source and str(self.source))}, corpus):
@@ -65,12 +66,12 @@ class CompanionPipeline(Pipeline):
             return read_companion(self.kind, self.earlier)
         if self.kind == "captioner":
             words = choose_words(corpus.train, self.section.min_word_count)
-            return CaptionerConfig(**dict(shape) | self._located(self.kind), words=words)
+            return CaptionerConfig(**shape | self._located(self.kind), words=words)
         model = self._manifest().model
         if model.tower:
             raise DeixisError("the recognizer needs a backbone that already sees, and model.tower makes a new one")
         backbone = self._located(self.kind).get("backbone", model.backbone)
-        return RecognizerConfig(**dict(shape), backbone=backbone, image_side=model.image_side)
+        return RecognizerConfig(**shape, backbone=backbone, image_side=model.image_side)
 
     def _write_holder(self) -> None:
         """A recognizer is used through a grounded model. For a run that has none, this is one of base models alone."""

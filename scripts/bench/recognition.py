@@ -23,7 +23,7 @@ def bench_recognize(setup: Setup) -> dict[str, Any]:
     model = GroundedModel.from_base(config, precision=setup.precision)
     if not (is_trained := model.can_recognize and not setup.blocks):
         torch.manual_seed(0)
-        shape = {"blocks": setup.blocks} if setup.blocks else {}
+        shape: dict[str, Any] = {"blocks": setup.blocks} if setup.blocks else {}
         network = RecognizerNetwork(RecognizerConfig(backbone=config.backbone, **shape), model.network.dtype)
         _make_decisive(network)
         model.recognizer = Recognizer.beside(model.network, network)
