@@ -1,5 +1,6 @@
 """Scoring a model on labelled records through its public calls, with a picture of each image's predictions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -101,6 +102,7 @@ def _score_naming(model: GroundedModel, image: Image.Image, record: Record, resu
         for answer, one in zip(answers, objects, strict=True):
             if one["name"] and not one["descriptions"]:
                 result.values["named"].append(answer.lower().rstrip(".") == one["name"].lower())
+                result.values["mentioned"].append(bool(re.search(rf"\b{re.escape(one['name'])}\b", answer, re.I)))
         result.pictures["describe"] = draw_regions(image, regions, answers)
 
 

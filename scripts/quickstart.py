@@ -45,12 +45,12 @@ def run_quickstart(out: Path, recipe_name: str) -> dict[str, Any]:
     sections = [
         Section(
             "Training photographs",
-            "The model was trained on these five, with model-labelled names and masks. They show that it learns.",
+            "The model was last trained on these five, with model-labelled names and masks.",
             seen,
         ),
         Section(
             "Smoke test on two held-out photographs",
-            "This checks that the release loads and scores. Five photographs teach little, and two measure nothing.",
+            "This checks that the release loads and scores. Two photographs measure nothing.",
             held_out,
             [
                 [name, f"{score['value']:.2f}", f"{score['count']} cases", MEANINGS[name]]

@@ -3,6 +3,7 @@ from helpers import ROOT
 
 from deixis.data.corpus import Corpus, DataSettings, prepare_corpus
 from deixis.model import DeixisError
+from deixis.model.checkpoint import Manifest, find_model, read_manifest
 from deixis.model.companions import COMPANIONS
 from deixis.train.plan import StagePlan
 from deixis.train.recipe import STAGES, load_recipe
@@ -17,9 +18,11 @@ def corpus(photographs, tmp_path_factory):
     "name", sorted({path.stem for path in (ROOT / "train/recipes").glob("*.yaml")} - {*COMPANIONS})
 )
 def test_each_shipped_stage_needs_only_what_earlier_ones_train(name, corpus):
-    recipe, trained = load_recipe(name), set()
+    recipe = load_recipe(name)
+    start = read_manifest(find_model(recipe.init)) if recipe.init else Manifest(model=recipe.model)
+    trained = set(start.trained)
     for stage in filter(None, (getattr(recipe, stage) for stage in STAGES[:4])):
-        plan = StagePlan.of(stage, corpus, recipe.model, trained, seed=0)
+        plan = StagePlan.of(stage, corpus, start.model, trained, seed=0)
         assert not plan.idle
         trained |= plan.rates.keys()
     assert {"head", "sampler", "tokens"} <= trained

@@ -45,6 +45,17 @@ def test_a_moved_release_gives_the_same_outputs_in_a_new_process_without_deepspe
     assert not imported
 
 
+def test_a_half_size_release_has_its_notes_and_trains_on(command, train, tiny_run, tmp_path):
+    (tmp_path / "notes.md").write_text("## Limits\r\n\r\nIt knows one cup.\r\n", encoding="utf-8-sig")
+    command("release", tiny_run, "--out", tmp_path / "half", "--half", "--notes", tmp_path / "notes.md")
+    whole, half = weights(tiny_run / "stage4_refer/model"), weights(tmp_path / "half")
+    torch.testing.assert_close(half, {name: tensor.half() for name, tensor in whole.items()})
+    card = (tmp_path / "half/README.md").read_text()
+    assert "\n## Limits\n\nIt knows one cup." in card and card.count("## Limits") == 1
+    run = train("ground", tmp_path / "run", "data.max_validation_images=0", "ground.samples=8", init=tmp_path / "half")
+    assert weights(run / "stage2_ground/model").keys() == whole.keys()
+
+
 @pytest.mark.parametrize(
     "model",
     [

@@ -56,7 +56,7 @@ class CocoNotes:
         classes = [name for name in record["absent"] if name in self._phrases]
         count = min(_ABSENT_NOUNS, len(self._nouns))
         nouns = rng.choice(self._nouns, count, replace=False, p=self._chances / self._chances.sum()).tolist()
-        unsaid = [noun for noun in nouns if noun.split()[-1].rstrip("s") not in said]
+        unsaid = [noun for noun in nouns if _WORD.findall(noun)[-1].rstrip("s") not in said]
         phrases = [pick(rng, self._phrases[pick(rng, classes)]) for _ in range(_ABSENT_PHRASES * bool(classes))]
         return sorted({*unsaid, *phrases} - set(record["absent"]))
 

@@ -27,7 +27,7 @@ ground:
   validations: 0
 refer:
   train: {lora: 1e-3, tokens: 5e-3, sampler: 3e-4}
-  tasks: {region_chat: 10, grounded_chat: 1}
+  tasks: {region_chat: 10, grounded_chat: 2}
   batch: 20
   flip: false
   validations: 0
