@@ -1,5 +1,5 @@
 # Your own data: one stage that trains whatever its labels reach, and keeps the best checkpoint.
-#   deepspeed train/stage2_ground.py --recipe finetune --init RELEASE --data LABELS --out RUN
+#   deepspeed train/stage2_ground.py --recipe finetune --init shipped --data LABELS --out RUN
 data:
   balance: 0.05
 ground:
