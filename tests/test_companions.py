@@ -7,6 +7,7 @@ import pytest
 import torch
 from eval_files import write, write_all
 from helpers import exact_on_cpu, launch, logged, picture, weights
+from PIL import Image
 
 from deixis.data.nouns import image_labels, nouns
 from deixis.data.sources import read_records
@@ -150,6 +151,8 @@ def test_the_shipped_ones_are_small_and_know_a_cat():
     for kind, limit in (("recognizer", 5e6), ("captioner", 8e6)):
         assert 0 < sum(path.stat().st_size for path in (SHIPPED / kind).iterdir()) <= limit
     assert Captioner.from_pretrained().caption(skimage.data.chelsea()).text.count("cat")
+    recognizer, cat = Recognizer.from_pretrained(), Image.fromarray(skimage.data.chelsea())
+    assert recognizer.name(recognizer.encode(cat), cat.size, 1)[0].text == "cat"
 
 
 @pytest.mark.slow
