@@ -23,6 +23,7 @@ from deixis.model.field.settings import FieldSettings
 from deixis.model.field.view import View
 from deixis.model.field.work_folder import WorkFolder
 from deixis.model.grounded import GroundedModel
+from deixis.model.nets.frozen import freeze_linears
 from deixis.model.nets.sam import Sam
 from deixis.model.region import Region
 from deixis.model.tiny import resolve_source
@@ -85,7 +86,9 @@ class FieldModels:
     def _sam(self) -> Sam:
         if self._sam_source is None:
             return self._model.network.sam
-        return Sam(self._sam_source, choose_dtype(self.precision, choose_device())).to(choose_device())
+        sam = Sam(self._sam_source, choose_dtype(self.precision, choose_device())).to(choose_device())
+        freeze_linears(sam.encoder)
+        return sam
 
     @cached_property
     def _viewer(self) -> Any:

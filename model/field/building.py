@@ -16,12 +16,13 @@ from deixis.model.field.captions import embed_captions
 from deixis.model.field.embedder import TextEmbedder
 from deixis.model.field.geometry import Geometry
 from deixis.model.field.image_embedder import ImageEmbedder
+from deixis.model.field.key_views import choose_key_views
 from deixis.model.field.language_field import LanguageField
 from deixis.model.field.lifting import RegionLifter
 from deixis.model.field.relevancy import Channel
 from deixis.model.field.scene import Scene
 from deixis.model.field.settings import FieldSettings
-from deixis.model.field.view import View, spread_views
+from deixis.model.field.view import View
 from deixis.model.field.work_folder import Share, WorkFolder, alone, digest
 from deixis.model.nets.sam import to_mask
 
@@ -55,7 +56,10 @@ class FieldBuild:
         if not used:
             raise DeixisError("hold_out leaves no view to build from")
         self.geometry = Geometry(replace(scene, views=used), settings, work)
-        self.keys = spread_views(used, settings.key_views)
+
+    @cached_property
+    def keys(self) -> list[View]:
+        return choose_key_views(self.geometry.scene.views, self.geometry.gaussians.means, self.settings.key_views)
 
     def prepare(self, captioner: Looker[list[list[str]]] | None = None, looks: Looker[Tensor] | None = None) -> None:
         """`captioner` gives any number of captions for each mask, and `looks` a unit vector for each."""

@@ -68,7 +68,7 @@ class Camera:
         plane = local[:, :2] / local[:, 2:].clamp_min(1e-9)
         # Far outside the picture the lens polynomial would fold points back in.
         limit = 1.5 * max(self.width / self.fx, self.height / self.fy) / 2
-        plane = plane + self._lens_shift(plane.clamp(-limit, limit))
+        plane = plane + self._lens_shift(plane.clamp(-limit, limit)) if any(self.distortion) else plane
         return plane * plane.new_tensor([self.fx, self.fy]) + plane.new_tensor([self.cx, self.cy]), local[:, 2]
 
     def sees(self, points: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ from scipy import ndimage
 from torch import Tensor
 
 from deixis.model.errors import DeixisError
+from deixis.model.field.camera import Camera
 from deixis.model.field.gaussians import RENDER_SIDE, Gaussians
 from deixis.model.field.view import DepthMap, View, spread_views
 
 _MAX_VIEWS = 48
 _VOXEL_PIXELS = 1.5  # a voxel's side at the scene's median depth, in rendered pixels
 _STEREO_PIXELS = 3.5  # how far two estimates of a surface may lie apart, in pixels' widths at the median depth
+_CLEAR_SHARE, _CLEAR_PIXELS, _CLEAR_VOTES = 0.25, 7, 4  # seeing this far past a point, all around it, counts more
 DEPTH_TOLERANCE = 0.04  # two depths are one surface if they differ by less than this share
 
 
@@ -38,33 +40,62 @@ def fuse(maps: list[DepthMap], estimated: bool) -> Gaussians:
         points.append(one.camera.unproject(known.nonzero().flip(1) + 0.5, one.depth[known]))
         colours.append(one.colours[known] / 255)
     values = torch.cat([torch.cat(points), torch.cat(colours), pixel_sizes[:, None]], 1)
-    # Far off, where a pixel spans several voxels, they double in size.
-    levels = (pixel_sizes / voxel).log2().floor().clamp_min(0)
-    merged = torch.cat([_voxel_means(values[levels == level], voxel * 2**level) for level in levels.unique()])
-    means = merged[:, :3]
-
-    # What more views see through than see is noise, or moved: a hand, or the camera's own mount.
-    votes = torch.zeros(len(means))
-    for camera, depth in ((one.camera, one.depth) for one in maps):
-        pixels, own = camera.project(means)
-        inside = (own > 0) & ((pixels >= 0) & (pixels < torch.tensor(camera.size))).all(1)
-        columns, rows = pixels[inside].long().unbind(1)
-        nearest = ndimage.distance_transform_edt(depth == 0, return_distances=False, return_indices=True)
-        beyond = torch.from_numpy(depth.numpy()[tuple(nearest)])[rows, columns] / own[inside] - 1
-        # Where there is no reading, the nearest one can still rule out a point at under half its distance.
-        read = depth[rows, columns] > 0
-        allowed = torch.tensor(DEPTH_TOLERANCE)
-        if estimated:  # its error, as a share of the depth, grows with the depth
-            allowed = allowed.minimum(_STEREO_PIXELS / camera.fx * (own[inside] / camera.fx / pixel).clamp_min(1))
-        seen, seen_through = read & (beyond.abs() <= allowed), beyond > torch.where(read, allowed, 1)
-        votes[inside] += seen.float() - seen_through.float()
-    merged = merged[votes >= (2 if estimated else 0)]
+    merged = _merge(values, voxel)
+    # Noise and errors of pose make a surface many voxels thick, and each view would then draw other Gaussians.
+    for _ in range(0 if estimated else 2):
+        merged[:, :3] += _pull_to_surfaces(merged[:, :3], maps)
+        merged = _merge(merged, voxel)
+    merged = merged[_votes(merged[:, :3], maps, pixel if estimated else None) >= (2 if estimated else 0)]
     if not len(merged):
         raise DeixisError("the views agree on the depth of nothing; check the poses")
 
     scales = 0.5 * merged[:, 6:].clamp_min(voxel).repeat(1, 3)
     upright = torch.tensor([1.0, 0, 0, 0]).repeat(len(merged), 1)
     return Gaussians(merged[:, :3], scales, upright, torch.full([len(merged)], 0.9), merged[:, 3:6])
+
+
+def _pull_to_surfaces(points: Tensor, maps: list[DepthMap]) -> Tensor:
+    """[n, 3]: the mean step along each view's ray to the surface that it measured there. Near views count more."""
+    steps, weights = torch.zeros_like(points), torch.full([len(points), 1], 1e-12)
+    for one in maps:
+        inside, places, own = _in_view(points, one.camera)
+        beyond = one.depth[places] / own - 1
+        weight = ((beyond.abs() <= DEPTH_TOLERANCE) / own**2)[:, None]
+        steps[inside] += weight * beyond[:, None] * (points[inside] - points.new_tensor(one.camera.pose[:3, 3]))
+        weights[inside] += weight
+    return steps / weights
+
+
+def _votes(points: Tensor, maps: list[DepthMap], stereo_pixel: Tensor | None) -> Tensor:
+    """[n]: views that see a point, less those that see through it. Few mean noise, a hand, or the camera's mount."""
+    votes = torch.zeros(len(points))
+    for camera, depth in ((one.camera, one.depth) for one in maps):
+        inside, places, own = _in_view(points, camera)
+        nearest = ndimage.distance_transform_edt(depth == 0, return_distances=False, return_indices=True)
+        filled = depth.numpy()[tuple(nearest)]
+        beyond, read = torch.from_numpy(filled)[places] / own - 1, depth[places] > 0
+        clear = torch.from_numpy(ndimage.minimum_filter(filled, _CLEAR_PIXELS))[places] / own - 1 > _CLEAR_SHARE
+        allowed = torch.tensor(DEPTH_TOLERANCE)
+        if stereo_pixel is not None:  # its error, as a share of the depth, grows with the depth
+            allowed = allowed.minimum(_STEREO_PIXELS / camera.fx * (own / camera.fx / stereo_pixel).clamp_min(1))
+        # Where there is no reading, the nearest one can still rule out a point at under half its distance.
+        seen, seen_through = read & (beyond.abs() <= allowed), beyond > torch.where(read, allowed, 1)
+        votes[inside] += seen.float() - seen_through * torch.where(clear & (stereo_pixel is None), _CLEAR_VOTES, 1)
+    return votes
+
+
+def _in_view(points: Tensor, camera: Camera) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+    """The indices of the points that fall in the picture, their rows and columns, and their depths."""
+    pixels, depths = camera.project(points)
+    inside = ((depths > 0) & ((pixels >= 0) & (pixels < torch.tensor(camera.size))).all(1)).nonzero()[:, 0]
+    columns, rows = pixels[inside].long().unbind(1)
+    return inside, (rows, columns), depths[inside]
+
+
+def _merge(values: Tensor, voxel: Tensor) -> Tensor:
+    """`values` [n, 7] are a place, a colour and a pixel's size. Where a pixel spans several voxels, they double."""
+    levels = (values[:, 6] / voxel).log2().floor().clamp_min(0)
+    return torch.cat([_voxel_means(values[levels == level], voxel * 2**level) for level in levels.unique()])
 
 
 def _voxel_means(values: Tensor, voxel: Tensor) -> Tensor:

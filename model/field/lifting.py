@@ -13,7 +13,7 @@ from deixis.model.field.gaussians import RENDER_SIDE, Blend, Gaussians
 from deixis.model.field.refinement import Supervision, refine
 from deixis.model.field.view import View
 
-WEIGHTS_PER_GAUSSIAN = 4
+WEIGHTS_PER_GAUSSIAN = 6
 _SAME_THING_IOU = 0.5
 _MIN_GAUSSIANS = 8
 
@@ -36,38 +36,43 @@ class RegionLifter:
         self.regions: list[list[Sighting]] = []
         self._views: list[View] = []
         self._visible: list[np.ndarray] = []  # by view, [Gaussians]: the total blend weight
+        self._shares: list[tuple[np.ndarray, np.ndarray]] = []  # by region: its Gaussians, and how far each belongs
 
     def add_view(self, view: View, masks: Tensor) -> None:
         """`masks` are logits [masks, h, w]. Each joins the region that it overlaps most in 3D, or starts one."""
-        blend = self._blend(view)
-        number = len(self._visible)
-        visible = np.asarray(blend.sum(1)).ravel()
+        blend, size = self._blend(view).tocsc(), view.camera.reduced(RENDER_SIDE).size
+        number, visible = len(self._visible), blend.sum(1)
         self._views.append(view)
         self._visible.append(visible)
-        earlier = [self._shares(region) for region in self.regions]
-        camera = view.camera.reduced(RENDER_SIDE)
+        earlier = self._table()
+        in_view = earlier @ visible
         for place, logits in enumerate(masks):
-            inside = F.interpolate(logits[None, None], camera.size[::-1], mode="bilinear").flatten() > 0
-            weights = blend @ inside.float().numpy()
-            covered = np.flatnonzero(weights)
-            if (weights > 0.5 * visible).sum() < _MIN_GAUSSIANS:
+            inside = (F.interpolate(logits[None, None], size[::-1], mode="bilinear").flatten() > 0).numpy()
+            entries = blend[:, inside]
+            covered, owners = np.unique(entries.indices, return_inverse=True)
+            weights = np.bincount(owners, entries.data).astype(np.float32)
+            if (weights > 0.5 * visible[covered]).sum() < _MIN_GAUSSIANS:
                 continue
-            area = float((logits > 0).float().mean())
-            sighting = Sighting(number, place, area, np.packbits(inside.numpy()), covered, weights[covered])
-            overlaps = [
-                self._overlap(sighting, region, *shares) for region, shares in zip(self.regions, earlier, strict=False)
-            ]
-            if max(overlaps, default=0) >= _SAME_THING_IOU:
-                self.regions[int(np.argmax(overlaps))].append(sighting)
-            else:
-                self.regions.append([sighting])
+            sighting = Sighting(number, place, float(inside.mean()), np.packbits(inside), covered, weights)
+            shared = earlier[:, covered] @ weights
+            near = np.flatnonzero(shared > _SAME_THING_IOU * in_view).tolist()  # no other can overlap enough
+            overlap, index = max(
+                ((self._overlap(sighting, self.regions[at], shared[at], in_view[at]), at) for at in near),
+                default=(0, 0),
+            )
+            if overlap < _SAME_THING_IOU:
+                index = len(self.regions)
+                self.regions.append([])
+                self._shares.append((covered, weights))
+            self.regions[index].append(sighting)
+            self._shares[index] = self._lift(self.regions[index])
 
     def weights(self, refine_steps: int) -> tuple[Tensor, Tensor]:
         """For each Gaussian its few strongest regions, and how far it belongs to each: both [Gaussians, few]."""
         regions = torch.zeros(len(self.scene), WEIGHTS_PER_GAUSSIAN, dtype=torch.int32)
         weights = torch.zeros(regions.shape)
-        for number, region in enumerate(self.regions):
-            members, shares = (torch.from_numpy(array) for array in self._shares(region))
+        for number, lifted in enumerate(self._shares):
+            members, shares = map(torch.from_numpy, lifted)
             weakest, slot = weights[members].min(1)
             wins = shares > weakest
             regions[members[wins], slot[wins]] = number
@@ -95,21 +100,24 @@ class RegionLifter:
         entries = blend.weights[kept].numpy(), (blend.gaussians[kept].numpy(), blend.pixels[kept].numpy())
         return sparse.csr_array(entries, shape=(len(self.scene), camera.width * camera.height))
 
-    def _shares(self, region: list[Sighting]) -> tuple[np.ndarray, np.ndarray]:
+    def _lift(self, region: list[Sighting]) -> tuple[np.ndarray, np.ndarray]:
         """Lifting in closed form: each Gaussian's blend weight inside the masks, over its total in their views."""
-        inside = np.zeros(len(self.scene), np.float32)
-        for sighting in region:
-            inside[sighting.gaussians] += sighting.weights
-        members = np.flatnonzero(inside)
-        return members, inside[members] / sum(self._visible[sighting.view][members] for sighting in region)
+        members, owners = np.unique(np.concatenate([one.gaussians for one in region]), return_inverse=True)
+        inside = np.bincount(owners, np.concatenate([one.weights for one in region])).astype(np.float32)
+        return members, (inside / sum(self._visible[one.view][members] for one in region)).clip(max=1)
 
-    def _overlap(self, new: Sighting, region: list[Sighting], members: np.ndarray, shares: np.ndarray) -> float:
-        """IoU over the Gaussians that both could see, weighted by how well the new view sees them."""
+    def _table(self) -> sparse.csc_array:
+        """[regions, Gaussians] of shares."""
+        if not self._shares:
+            return sparse.csc_array((0, len(self.scene)), dtype=np.float32)
+        members, shares = zip(*self._shares, strict=True)
+        rows = np.concatenate(shares), np.concatenate(members), np.cumsum([0, *map(len, members)])
+        return sparse.csr_array(rows, shape=(len(members), len(self.scene))).tocsc()
+
+    def _overlap(self, new: Sighting, region: list[Sighting], shared: float, in_view: float) -> float:
+        """IoU over the Gaussians that both could see. `in_view` is the region's blend weight in the new view."""
         if region[-1].view == new.view:
             return 0
-        _, in_new, in_region = np.intersect1d(new.gaussians, members, assume_unique=True, return_indices=True)
-        both = new.weights[in_new] @ shares[in_region]
         seen_before = sum(self._visible[sighting.view][new.gaussians] for sighting in region) > 0
-        either = new.weights @ seen_before + self._visible[new.view][members] @ shares - both
         # A sliver in common says nothing about the rest.
-        return float(both / max(either, 0.25 * new.weights.sum()))
+        return float(shared / max(new.weights @ seen_before + in_view - shared, 0.25 * new.weights.sum()))

@@ -20,9 +20,9 @@ class FieldSettings(Settings):
     gsplat_steps: PositiveInt = 7000
 
     sam: str | None = None  # if unset, the checkpoint's own, or without a checkpoint the usual one
-    key_views: PositiveInt = 6
+    key_views: PositiveInt = 12
     clicks_per_side: PositiveInt = 12
-    min_mask_quality: float = 0.75
+    min_mask_quality: float = 0.6
     refine_steps: NonNegativeInt = 0
 
     captions_per_region: PositiveInt = 3

@@ -12,7 +12,7 @@ from deixis.model.files import atomic_folder, read_json, read_versioned_json, re
 from deixis.model.progress import progress_bar
 from deixis.model.tensors import TensorReader, write_tensors
 
-_VERSION = 1  # part of every hash: raise it when a step would give something else
+_VERSION = 2  # part of every hash: raise it when a step would give something else
 # Does jobs that leave their results in a work folder, and returns when all are done, by whichever rank.
 Share = Callable[[str, Sequence[Callable[[], object]]], None]
 
