@@ -92,9 +92,11 @@ def rebuild(
     model = TextEmbedder(hub.pin(embedder)) if embedder else field.captions.embedder
     unchanged = embedder is None and calibrate is None
     regions, channel = embed_captions(texts, model, field.captions.calibration if unchanged else calibrate)
+    changed = [old != new for old, new in zip(before, texts, strict=True)]
+    for index, old in enumerate(field.regions):
+        regions[index] = regions[index].model_copy(update={"corrected": old.corrected or changed[index]})
     replace(field, regions=regions, captions=channel).save(out)
-    changed = sum(old != new for old, new in zip(before, texts, strict=True))
-    report({"field": str(out), "corrected": changed}, as_json, [f"{out}: {changed:,} regions corrected"])
+    report({"field": str(out), "corrected": sum(changed)}, as_json, [f"{out}: {sum(changed):,} regions corrected"])
 
 
 @app.command()

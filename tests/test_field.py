@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from helpers import mask_iou
 from panels import PANELS, photograph, write_field, write_scene
 from PIL import Image
+from safetensors.torch import load, save_file
 from scipy.spatial.transform import Rotation
 
 from deixis.data import demo
@@ -55,6 +57,52 @@ def test_an_absent_thing_gives_nothing(field):
 
 def test_a_camera_that_faces_away_sees_nothing(field):
     assert not field.render("fruit", Camera(16, 9, 12, 12, 8, 4, np.eye(4))).relevancy.any()
+
+
+def test_depths_that_disagree_a_little_become_one_thin_surface(scene, tmp_path):
+    views = read_nerfstudio(scene).views
+    for index, millimetres in enumerate([2950, 3000, 3050]):
+        Image.fromarray(np.full((90, 160), millimetres, np.uint16)).save(tmp_path / f"{index}.png")
+        views[index] = replace(views[index], depth_path=tmp_path / f"{index}.png")
+    means = fuse_depth(views).means
+    assert (means[means[:, 0].abs() < 1.5, 2] + 3).abs().max() < 0.01
+
+
+@pytest.fixture
+def copy(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda it: it.update(embeddings=it["embeddings"][:, :3].clone()), "have 3 values, but .* gives 384; name the"),
+        (lambda it: it.update(weights=it["weights"][:, :2].clone()), "does not fit the tensor weights"),
+        (lambda it: it.update(means=it["means"] * np.nan), "tensor means .* damaged"),
+        (lambda it: it.update(members=it["members"] + 1), "does not fit the tensor members"),
+        (lambda it: it.pop("scales"), "scales is missing"),
+    ],
+)
+def test_mismatched_features_are_refused(copy, change, cause):
+    change(tensors := load((path := copy / "field-00000.safetensors").read_bytes()))
+    save_file(tensors, path)
+    with pytest.raises(DeixisError, match=rf"field\.json: .*{cause}"):
+        LanguageField.load(copy)
+
+
+@pytest.mark.parametrize("name", ["field.json", "field-00000.safetensors", "captions.jsonl"])
+def test_a_field_reads_nothing_through_a_link_that_leaves_it(copy, name):
+    (copy / name).symlink_to((copy / name).rename(copy.parent / name))
+    with pytest.raises(DeixisError, match="leads outside"):
+        LanguageField.load(copy)
+
+
+def test_a_field_cannot_name_an_image_model_outside_itself(copy, tiny):
+    content, tensors = json.loads((copy / "field.json").read_text()), {"image_embeddings": torch.ones(3, 32)}
+    (copy / "field.json").write_text(json.dumps(content | {"image_embedder": tiny("siglip-text")}))
+    save_file(tensors, copy / "field-00001.safetensors")
+    with pytest.raises(DeixisError, match="lies outside"):
+        LanguageField.load(copy)
 
 
 def test_what_other_views_see_through_is_dropped(scene):

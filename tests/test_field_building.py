@@ -11,20 +11,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from helpers import launch, mask_iou
 from panels import PANELS, build, embedder, photograph, true_captions, true_masks, write_field, write_scene
 from PIL import Image
 
 from deixis.data.nerfstudio import read_nerfstudio
-from deixis.model import DeixisError, LanguageField
+from deixis.model import Camera, DeixisError, LanguageField
+from deixis.model.field.automatic_masks import automatic_masks
 from deixis.model.field.captions import embed_captions
+from deixis.model.field.crops import crop_for_captioning
 from deixis.model.field.embedder import TextEmbedder
 from deixis.model.field.fusion import fuse_depth
 from deixis.model.field.gaussians import MIN_COVER, Blend
 from deixis.model.field.image_embedder import ImageEmbedder
+from deixis.model.field.key_views import choose_key_views
 from deixis.model.field.lifting import RegionLifter
-from deixis.model.field.relevancy import Calibration, Channel, calibrate, score
+from deixis.model.field.relevancy import Calibration, Channel, Scores, calibrate
 from deixis.model.shapes import byte_tokenizer, square_processor
 from deixis.train.field_models import FieldModels
 
@@ -57,7 +61,7 @@ def test_a_stopped_build_resumes_and_only_what_changed_is_redone(scene, tmp_path
     with pytest.raises(KeyboardInterrupt):
         build(scene, tmp_path / "work", masks, captions)
     field, whole = build(scene, tmp_path / "work", masks, captions), build(scene, tmp_path / "fresh")
-    assert done[5:] == ["captions 1.png", "captions 2.png"]
+    assert sorted(done[3:]) == [f"captions {name}.png" for name in "0112"]
     assert field.regions == whole.regions and torch.equal(field.weights, whole.weights)
     Image.fromarray(photograph(-0.3)[0]).save(scene / "0.png", compress_level=0)
     build(scene, tmp_path / "work", masks, captions)
@@ -79,16 +83,13 @@ def test_a_held_out_view_is_never_read(scene, tmp_path):
 
 def test_corrected_captions_are_rebuilt_without_the_scene(command, scene, tmp_path):
     path = write_field(scene, tmp_path / "field") / "captions.jsonl"
-    assert json.loads((tmp_path / "field/field.json").read_text()).keys() == {
-        *("format_version", "embedder", "regions", "cameras")  # all that release 0.1 knows
-    }
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     lines[1]["caption"], lines[2]["captions_by_view"] = "a saxophone", {"0.png": "a giraffe"}
     path.write_text("\r\n".join(map(json.dumps, lines[1:])), encoding="utf-8-sig")
     assert command("field", "rebuild", "field", "--out", "new")["corrected"] == 2
     field = LanguageField.load("new")
     found = [[one.region for one in field.query(text)] for text in ("wall", "saxophone", "giraffe", "an apple")]
-    assert found == [[0], [1], [2], []]
+    assert found == [[0], [1], [2], []] and [one.corrected for one in field.regions] == [False, True, True]
     path.write_text('{"region": 1}\n{"region": 3, "caption": "a cat"}')
     assert "line 2: the field's regions are 0 to 2" in command("field", "rebuild", "field", "--out", "bad")
 
@@ -140,13 +141,14 @@ class Crowded:
     source = "crowded"
 
     def __call__(self, texts):
-        return torch.nn.functional.normalize(torch.nn.functional.pad(embedder()(texts), (0, 1), value=6))
+        return F.normalize(F.pad(embedder()(texts), (0, 1), value=6))
 
 
 def test_calibration_makes_an_embedder_of_any_scale_usable():
     def matches(calibrated):
         channel = embed_captions([{"view": panel[0]} for panel in PANELS], Crowded(), calibrated)[1]
-        return [score([channel], text)[1].nonzero()[:, 0].tolist() for text in ("an apple", "a bike", "a saxophone")]
+        scores = (Scores.of(channel.logits(text), None) for text in ("an apple", "a bike", "a saxophone"))
+        return [one.matched.nonzero()[:, 0].tolist() for one in scores]
 
     assert matches(False) == [[], [], []] and matches(None) == [[1], [2], []]
     assert calibrate(Crowded()).sharpness == pytest.approx(37 * calibrate(embedder()).sharpness, rel=0.01)
@@ -160,14 +162,65 @@ def test_an_llm_without_a_padding_token_embeds_a_text_alike_in_any_batch(tiny, t
     torch.testing.assert_close(model(["a cup", "a much longer text"])[:1], model(["a cup"]), atol=1e-4, rtol=0)
 
 
-def test_fused_relevancy_is_that_of_the_mean_logit():
-    vectors = embedder()(["an apple", "a bicycle"])
-    channels = (
-        Channel(vectors, embedder(), Calibration()),
-        Channel(vectors.flip(0), embedder(), Calibration(sharpness=3)),
+def test_fusing_weighs_the_logits_and_believes_a_correction(scene, tmp_path):
+    field = build(scene, tmp_path, caption_share=0.1)
+    swapped = Channel(field.captions.embeddings.flip(0), embedder(), Calibration())
+    fused = replace(field, image=swapped)
+    (match,) = fused.query("a bike")
+    logit = 0.1 * field.captions.logits("a bike")[0, 0] + 0.9 * swapped.logits("a bike")[0, 0] + 1  # three views agree
+    assert (match.region, match.score) == (0, pytest.approx(logit.sigmoid().item()))
+    corrected = replace(fused, regions=[one.model_copy(update={"corrected": True}) for one in field.regions])
+    assert [match.region for match in corrected.query("a bike")] == [2]
+
+
+def test_the_heat_falls_off_behind_the_best_region_and_agreeing_views_count():
+    scores = Scores.of(torch.tensor([5.0, 5, 1]).expand(2, -1), torch.tensor([1, 9, 3]))
+    assert scores.matched.tolist() == [True, True, False] and scores.relevancy.min() > 0.85
+    assert scores.heat[2] < 0.2 < scores.heat[0] < 0.7 < 0.99 < scores.heat[1]
+
+
+def test_clicks_go_to_the_gaps_and_find_a_thing_that_a_grid_would_miss():
+    things = torch.zeros(256, 256, dtype=torch.long)
+    things[:, 100:], things[60:70, 200:210] = 1, 2
+
+    class Sam:
+        clicks = 0
+
+        def segment(self, features, size, corners, several):
+            self.clicks += len(corners)
+            columns, rows = (256 * corners[:, 0]).long().T
+            masks = (things == things[rows, columns, None, None]) * 10.0 - 5
+            return masks[:, None].expand(-1, 3, -1, -1), torch.ones(len(corners), 3)
+
+    found = automatic_masks(sam := Sam(), torch.zeros(1), (256, 256), 3, 0.5)
+    assert sorted((found > 0).sum((1, 2)).tolist()) == sorted(things.flatten().bincount().tolist()) and sam.clicks == 3
+
+
+def test_key_views_are_those_that_show_something_new(scene):
+    view, wall = read_nerfstudio(scene).views[0], F.pad(torch.rand(9000, 2) * torch.tensor([30, 0.5]), (0, 1), value=2)
+
+    def at(x):
+        return replace(view, name=str(x), camera=Camera(160, 90, 120, 120, 80, 45, np.eye(4) - x * np.eye(4, k=3)))
+
+    views = [at(x) for x in (*np.linspace(2, 2.001, 20), 8, 14, 20, 26, 99)]
+    assert sorted(round(float(one.name)) for one in choose_key_views(views, wall, 12)) == [2, 8, 14, 20, 26]
+    assert len(choose_key_views(views, wall, 2)) == 2
+
+
+def test_the_benchmark_counts_every_mask_of_every_view(command, scene, monkeypatch):
+    clock = [0.0]
+
+    def ask(_, view, masks):
+        clock[0] += len(masks)
+        return [["a thing"]] * len(masks)
+
+    monkeypatch.setattr(FieldModels, "_mask", lambda _, view: true_masks(view))
+    monkeypatch.setattr(FieldModels, "_ask", ask)
+    monkeypatch.setattr("deixis.scripts.bench.setup.now", lambda: clock[0])
+    result = command(
+        "bench", "field", "--data", scene, "--backbone", "tiny:llava", "--sam", "tiny:sam2", "--regions", 2
     )
-    alone = [score([channel], "fruit")[0].logit() for channel in channels]
-    torch.testing.assert_close(score(channels, "fruit")[0].logit(), (alone[0] + alone[1]) / 2)
+    assert (result["deixis"]["seconds"], result["baseline"]["seconds"], result["ratio"]) == (9, 9, 1)
 
 
 @pytest.mark.parametrize("family", ["Siglip", "CLIP"])
@@ -182,10 +235,14 @@ def test_the_image_channel_is_the_models_own_similarity_and_moves_with_the_field
     )
     for part in parts:
         part.save_pretrained(tmp_path / "both")
-    ours, photo = ImageEmbedder(str(tmp_path / "both")), Image.fromarray(photograph(0)[0])
+    ours, photo = ImageEmbedder(str(tmp_path / "both"), "fp32"), Image.fromarray(photograph(0)[0])
+    everything = np.ones((90, 160), bool)
+    shown = photo if family == "Siglip" else crop_for_captioning(photo, everything)
     ids = tokenizer(["a cup"], padding="max_length", max_length=16, return_tensors="pt").input_ids
-    theirs = model(input_ids=ids, **prepare(photo, return_tensors="pt"))
-    torch.testing.assert_close((ours(["A cup"]), ours.pictures([photo])), (theirs.text_embeds, theirs.image_embeds))
+    theirs = model(input_ids=ids, **prepare(shown, return_tensors="pt"))
+    vectors = ours.things(photo, [photograph(0)[2] == 0, *[everything] * 9])
+    torch.testing.assert_close((ours(["A cup"]), vectors[9:]), (theirs.text_embeds, theirs.image_embeds))
+    assert not torch.allclose(vectors[0], vectors[1])  # the same crop, with another mask
 
     build_command("--out", "field", "channel=image", "image_embedder=both", "embedder=tiny:bert")
     shutil.rmtree("both")
@@ -229,9 +286,15 @@ def test_refinement_follows_the_renderers_gradient_and_sharpens_an_unseen_view(s
 
 def test_a_finished_stage_of_an_earlier_release_is_still_accepted(train, tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
-    earlier = {"key_views": 6, "clicks_per_side": 3, "min_mask_quality": 0.0, "captions_per_region": 3}
-    stored = json.loads((run / "stage5_field/settings.json").read_text())
-    assert stored["field"] == earlier | {"embedder": "tiny:bert"}
+    path = run / "stage5_field/settings.json"
+    stored = json.loads(path.read_text())
+    with pytest.raises(DeixisError, match=r"field\.refine_steps was 0"):
+        train("field", run, "field.refine_steps=1")
+    del stored["cameras"]
+    stored["field"] = {"key_views": 6, "clicks_per_side": 3, "min_mask_quality": 0.0, "captions_per_region": 3}
+    stored["field"]["embedder"] = "tiny:bert"
+    path.write_text(json.dumps(stored))
+    train("field", run)
     with pytest.raises(DeixisError, match=r"field\.key_views was 6"):
         train("field", run, "field.key_views=1")
 

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import shutil
+import sys
+import time
 import tracemalloc
 from dataclasses import replace
 
@@ -11,7 +14,7 @@ import pycolmap
 import pytest
 import torch
 from helpers import needs_cuda, picture
-from panels import PANELS, build, write_scene
+from panels import PANELS, build, true_masks, write_scene
 from PIL import ExifTags, Image
 from scipy.spatial.transform import Rotation
 
@@ -232,6 +235,25 @@ def test_memory_barely_grows_from_100_to_1000_views(tmp_path, monkeypatch):
     assert (peaks[1] - peaks[0]) / 900 < 160 * 90 * 3 / 10
 
 
+def test_a_hundred_views_build_in_seconds_with_progress(tmp_path, capsys):
+    content = json.loads((write_scene(tmp_path) / "transforms.json").read_text())
+    frames = [content["frames"][at % 3] | {"file_path": f"view-{at}.png"} for at in range(100)]
+    for at in range(100):
+        os.link(tmp_path / f"{at % 3}.png", tmp_path / f"view-{at}.png")
+    (tmp_path / "transforms.json").write_text(json.dumps(content | {"frames": frames}))
+    masked, began = [], time.process_time()
+    build(tmp_path, tmp_path / "work", lambda view: masked.append(view) or true_masks(view))
+    assert time.process_time() - began < 60 and len(masked) <= FieldSettings().key_views
+    assert re.search("field masks: 100%.*field captions: 100%", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_missing_dependency_is_named(command, tmp_path, monkeypatch):
+    write_colmap(tmp_path / "scene")
+    monkeypatch.delitem(sys.modules, "deixis.data.colmap", raising=False)
+    monkeypatch.setitem(sys.modules, "pycolmap", None)
+    assert re.search(r"pycolmap is missing.*deixis\[field\]", command("field", "build", "scene", "--out", "field"))
+
+
 def test_real_scenes_are_read(read, real_data):
     garden, king = read(real_data / "scenes/garden"), read(real_data / "scenes/king")
     assert (len(garden.views), len(garden.points), len(king.views), len(king.points)) == (185, 27_046, 23, 1443)
@@ -239,7 +261,10 @@ def test_real_scenes_are_read(read, real_data):
     assert len(splat) == 9080 and torch.allclose(splat.rotations.norm(dim=1), torch.ones(1))
 
 
-def test_a_real_scene_whose_pictures_differ_in_size_is_built_and_queried(command, real_data, tmp_path):
+def test_a_real_scene_whose_pictures_differ_in_size_needs_no_gpu_or_compiler(command, real_data, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "gsplat", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     settings = "stereo_views=3", "key_views=2", "captions_per_region=1", "prompts=prompts.jsonl"
     (tmp_path / "prompts.jsonl").write_text('{"text": "What?"}')
     assert command("field", "build", real_data / "scenes/king", "--out", "king", *TINY, *settings)["regions"]

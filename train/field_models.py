@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deixis.data.readers.reading import Reading
 from deixis.data.readers.vqa import read_answers
-from deixis.data.synthesis.crop_method import QUESTIONS, crop_for_captioning
+from deixis.data.synthesis.crop_method import QUESTIONS
 from deixis.data.synthesis.region_crops import EndpointViewer, RegionCrops, read_prompts
 from deixis.eval.fingerprint import hash_checkpoint, hash_source
 from deixis.model.checkpoint import find_model, read_manifest
@@ -56,7 +56,7 @@ class FieldModels:
             manifest = read_manifest(self._checkpoint)
             if "sampler" not in manifest.trained:
                 raise DeixisError("this checkpoint cannot caption regions: no stage has trained its sampler")
-            self.captioner = Looker([hash_checkpoint(self._checkpoint), precision], self._describe)
+            self.captioner = Looker([hash_checkpoint(self._checkpoint), precision, settings.zoom], self._describe)
             if settings.sam or "sam_decoder" not in manifest.trained:
                 self._sam_source = resolve_source(settings.sam, scratch) if settings.sam else manifest.model.sam
         sam = hash_source(self._sam_source) if self._sam_source else hash_checkpoint(self._checkpoint)
@@ -70,13 +70,13 @@ class FieldModels:
             self._asked = name if settings.endpoint else resolve_source(name, scratch)
             self._asked_key = [name, settings.endpoint] if settings.endpoint else [hash_source(self._asked), precision]
             self.captioner = Looker([self._asked_key, self.questions], self._ask)
-        if settings.channel != "captions":
+        if settings.built_channel != "captions" and not exporting:
             self._image_source = resolve_source(settings.image_embedder, scratch)
-            self.looks = Looker(hash_source(self._image_source), self._look)
+            self.looks = Looker([hash_source(self._image_source), precision], self._look)
 
     @cached_property
     def image_embedder(self) -> ImageEmbedder:
-        return ImageEmbedder(self._image_source)
+        return ImageEmbedder(self._image_source, self.precision)
 
     @cached_property
     def _model(self) -> GroundedModel:
@@ -102,7 +102,8 @@ class FieldModels:
         return automatic_masks(sam, sam.encode(image), image.size, settings.clicks_per_side, settings.min_mask_quality)
 
     def _describe(self, view: View, masks: list[np.ndarray]) -> list[list[str]]:
-        return [[text] for text in self._model.describe(view.image(), [Region.mask(mask) for mask in masks])]
+        regions = [Region.mask(mask) for mask in masks]
+        return [[text] for text in self._model.describe(view.image(), regions, zoom=self.settings.zoom)]
 
     def _ask(self, view: View, masks: list[np.ndarray]) -> list[list[str]]:
         crops = self._crops(view, masks, self._asked_key)
@@ -120,5 +121,4 @@ class FieldModels:
         return crops
 
     def _look(self, view: View, masks: list[np.ndarray]) -> Tensor:
-        image = view.image()
-        return self.image_embedder.pictures([crop_for_captioning(image, mask) for mask in masks])
+        return self.image_embedder.things(view.image(), masks)

@@ -6,15 +6,22 @@ from pathlib import Path
 from deixis.data.scenes import read_scene
 from deixis.model.errors import DeixisError
 from deixis.model.field.scene import Scene
-from deixis.model.field.work_folder import WorkFolder, alone
+from deixis.model.field.settings import DEFAULT_EMBEDDER
+from deixis.model.field.work_folder import WorkFolder, alone, digest
 from deixis.model.files import hash_files
 from deixis.train import ranks
 from deixis.train.field_job import build_and_save_field
 from deixis.train.recipe import Recipe
 from deixis.train.run_folder import RunFolder
 
-# Runs since 0.1 record these. Later settings are recorded only off their defaults, so that such runs still agree.
-_FIRST_SETTINGS = {"embedder", "key_views", "clicks_per_side", "min_mask_quality", "captions_per_region"}
+# All that releases 0.1 and 0.2 recorded, with the defaults that they had.
+_EARLIER = {
+    "embedder": DEFAULT_EMBEDDER,
+    "key_views": 6,
+    "clicks_per_side": 12,
+    "min_mask_quality": 0.75,
+    "captions_per_region": 3,
+}
 
 
 def open_scene(path: Path, recipe: Recipe, run: RunFolder) -> Scene:
@@ -28,13 +35,14 @@ def run_field_stage(
     field, scene = recipe.field, ranks.on_first(lambda: open_scene(path, recipe, run))
 
     def is_finished() -> bool:
-        changed = field.model_dump(mode="json", exclude={"scene"}, exclude_defaults=True)
         settings = {
-            "field": field.model_dump(include=_FIRST_SETTINGS) | changed,
             "scene": hash_files(file for view in scene for file in (view.image_path, view.depth_path) if file),
             "starting_weights": model_hash(),
         }
-        run.hold_to("field", settings, has_progress=run.field.exists())
+        is_earlier = run.field.exists() and "cameras" not in run.settings("field")
+        given = field.model_dump(mode="json", exclude={"scene"}, exclude_unset=is_earlier)
+        cameras = {} if is_earlier else {"cameras": digest([view.camera.to_json() for view in scene])}
+        run.hold_to("field", settings | cameras | {"field": _EARLIER | given}, has_progress=run.field.exists())
         return run.field.exists()
 
     if not ranks.on_first(is_finished):

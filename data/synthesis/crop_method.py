@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
-from PIL import Image, ImageFilter
 from torch import Tensor
 
 from deixis.data.readers.reading import mask_object
@@ -17,12 +15,12 @@ from deixis.data.records import Record, clean, new_record
 from deixis.data.synthesis.journal import Journal
 from deixis.model.drawing import save_picture
 from deixis.model.field.automatic_masks import automatic_masks
+from deixis.model.field.crops import crop_for_captioning
 from deixis.model.files import hash_files, write_text
 from deixis.model.grounded import GroundedModel
 from deixis.model.image import load_image
 from deixis.model.nets.sam import Sam, to_mask
 from deixis.model.progress import progress_bar
-from deixis.model.region import Region
 
 QUESTIONS = (
     "What is the object in the foreground?",
@@ -32,24 +30,10 @@ QUESTIONS = (
 # A small model otherwise spends its answer on "The image is a close-up of", or on the letter A.
 _ANSWER_STARTS = dict(zip(QUESTIONS, ("It is a", "A", "1."), strict=True))
 _CLICKS_PER_SIDE = 12
-_DIMMING, _BLUR = 0.1, 2
 _ANSWER_TOKENS = 48
 # These describe the crop's padding, or nothing.
 _EMPTY = re.compile(r"\b(object|background)$", re.IGNORECASE)
 _LIST_ITEM = re.compile(r"(?:^|\n|\s(?=\d[.)]\s))\s*(?:\d[.)]\s|[-*]\s)?")
-
-
-def crop_for_captioning(image: Image.Image, mask: np.ndarray) -> Image.Image:
-    """The mask's box, dim and blurred outside the mask, padded to a square with black."""
-    x1, y1, x2, y2 = map(int, Region.mask(mask).bounds(image.size))
-    crop, side = image.crop((x1, y1, x2, y2)), max(x2 - x1, y2 - y1)
-    faded = crop.filter(ImageFilter.GaussianBlur(_BLUR)).point(lambda value: round(value * _DIMMING))
-    square = Image.new("RGB", (side, side))
-    square.paste(
-        Image.composite(crop, faded, Image.fromarray(mask[y1:y2, x1:x2])),
-        ((side - crop.width) // 2, (side - crop.height) // 2),
-    )
-    return square
 
 
 class CropLabeller:

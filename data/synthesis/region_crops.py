@@ -10,11 +10,12 @@ import numpy as np
 
 from deixis.data.readers.reading import Reading, mask_object
 from deixis.data.readers.vqa import Question
-from deixis.data.synthesis.crop_method import CropLabeller, crop_for_captioning
+from deixis.data.synthesis.crop_method import CropLabeller
 from deixis.data.synthesis.writers import EndpointWriter
 from deixis.model.config import parse
 from deixis.model.drawing import save_picture
 from deixis.model.errors import DeixisError
+from deixis.model.field.crops import crop_for_captioning
 from deixis.model.field.view import View
 from deixis.model.field.work_folder import digest
 from deixis.model.files import write_text

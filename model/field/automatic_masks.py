@@ -35,7 +35,9 @@ def _click_around(sam: Sam, features: Tensor, size: Size, most: int) -> tuple[Te
     unexplained, results = np.ones((_CELLS, _CELLS), bool), []
     while clicks := _take_gaps(unexplained, min(most, prompts_at_once(features.device))):
         most -= len(clicks)
-        logits, quality = (one.cpu() for one in sam.segment(features, size, torch.tensor(clicks)[:, None], several=True))
+        logits, quality = (
+            one.cpu() for one in sam.segment(features, size, torch.tensor(clicks)[:, None], several=True)
+        )
         results.append((logits.flatten(0, 1), quality.flatten()))
         smallest = torch.arange(len(clicks)), (logits > 0).sum((2, 3)).argmin(1)
         needed = torch.where(quality[smallest] > _SURE_QUALITY, 0, _SURE_LOGIT)

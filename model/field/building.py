@@ -94,7 +94,10 @@ class FieldBuild:
             by_image = Channel(F.normalize(sums, dim=1), model, model.calibration)
         cameras = {view.name: view.camera for view in self.scene}
         tables = self._lifted["members"], self._lifted["weights"]
-        return LanguageField(self.geometry.gaussians, *tables, regions, cameras, by_captions, by_image, self.held_out)
+        scoring = self._lifted["sightings"][:, 0].bincount(), self.settings.caption_share
+        return LanguageField(
+            self.geometry.gaussians, *tables, regions, cameras, by_captions, by_image, self.held_out, *scoring
+        )
 
     @cached_property
     def best_views(self) -> list[tuple[View, dict[int, int]]]:

@@ -24,6 +24,7 @@ _Text = Annotated[str, StringConstraints(max_length=MAX_QUERY_CHARACTERS)]
 class FieldRegion(Settings):
     caption: str
     captions_by_view: dict[str, str]
+    corrected: bool = False  # by a user
 
 
 class _Line(BaseModel):

@@ -18,7 +18,7 @@ from deixis.model.errors import DeixisError
 from deixis.model.field.camera import Camera
 from deixis.model.field.captions import FieldRegion
 from deixis.model.field.gaussians import RENDER_SIDE, Blend, Gaussians
-from deixis.model.field.relevancy import Channel, score
+from deixis.model.field.relevancy import Channel, Scores
 from deixis.model.field.storage import read_field, write_field
 from deixis.model.limits import MAX_QUERY_CHARACTERS, require_few
 
@@ -57,9 +57,15 @@ class LanguageField:
     captions: Channel
     image: Channel | None = None
     held_out: tuple[str, ...] = ()  # views that the build did not look at
+    sightings: Tensor | None = None  # [regions]: how many key views have a mask of each
+    caption_share: float = 0.5  # of a fused logit
 
     def __post_init__(self) -> None:
         self._has_captions = self.image is None or any(region.captions_by_view for region in self.regions)
+        # What a user has corrected is believed over any picture.
+        self._caption_shares = torch.tensor(
+            [1 if one.corrected else self.caption_share for one in self.regions]
+        ).float()
         self._latest: tuple[dict[str, Any], Blend] | None = None
         self.use(None)
 
@@ -87,8 +93,8 @@ class LanguageField:
 
     def query(self, text: str) -> list[Match]:
         """Matches, best first; none when nothing in the scene fits."""
-        scores, matched = self._score(text)
-        matches = []
+        scored, matches = self._score(text), []
+        scores, matched = scored.relevancy, scored.matched
         taken = np.zeros(len(self.gaussians), bool)
         owned = {index: self.gaussians_of(index) for index in matched.nonzero()[:, 0].tolist()}
         # Equal captions tie, and then a whole goes before its parts, which are not listed again.
@@ -162,15 +168,16 @@ class LanguageField:
 
     def _spread(self, text: str) -> Tensor:
         """[Gaussians, 2]: each one's relevancy, and its weight in the matches."""
-        by_region = torch.stack([values.float() for values in self._score(text)], 1)
-        return (by_region[self.members] * self.weights[..., None]).amax(1)
+        scores = self._score(text)
+        spread = (by_region.index_select(0, self.members.flatten()) for by_region in (scores.heat, scores.matched))
+        return torch.stack([(one.view_as(self.weights) * self.weights).amax(1) for one in spread], 1)
 
-    def _score(self, text: str) -> tuple[Tensor, Tensor]:
-        """For each region, its relevancy from 0 to 1, and whether it matches."""
+    def _score(self, text: str) -> Scores:
         if not text.strip():
             raise DeixisError("the query is empty")
         require_few(text, "characters of a query", MAX_QUERY_CHARACTERS)
-        return score(self._channels, text)
+        first, *second = (channel.logits(text) for channel in self._channels)
+        return Scores.of(second[0].lerp(first, self._caption_shares) if second else first, self.sightings)
 
 
 def _enlarged(small: Tensor, camera: Camera) -> np.ndarray:

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol, Self
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from deixis.model.config import Settings
+from deixis.model.errors import DeixisError
 from deixis.model.field.calibration_texts import CAPTIONS_AND_QUERIES
 
 # A query says something about a region only if it is closer to it than all of these are, as in LERF.
 CANONICAL = ("object", "things", "stuff", "texture")
 MIN_RELEVANCY = 0.6
 _RUNNER_UP_LOGITS = 1.5  # a region this much less similar than the best one is a different thing
+_FOCUS = 0.5  # how fast the heat falls with each logit below the best region, so that the peak is on that one
+_LOGITS_A_VIEW, _CONFIRMING_VIEWS = 0.5, 2  # a mask that other views agree with is likelier to be a whole thing
 _LOGITS_APART = 4  # between a query's own caption and an unrelated one, on average
 
 
@@ -30,6 +35,13 @@ class Calibration(Settings):
 
     sharpness: PositiveFloat = 10
     offset: float = 0
+    canonical: bool = True  # without it, no canonical similarity is taken off
+
+    @classmethod
+    def at(cls, threshold: float, sharpness: float, canonical: bool = True) -> Self:
+        """The one under which a region matches from `threshold` on."""
+        offset = threshold - math.log(MIN_RELEVANCY / (1 - MIN_RELEVANCY)) / sharpness
+        return cls(sharpness=sharpness, offset=offset, canonical=canonical)
 
 
 class Channel:
@@ -37,19 +49,38 @@ class Channel:
 
     def __init__(self, embeddings: Tensor, embedder: Embedder, calibration: Calibration) -> None:
         self.embeddings, self.embedder, self.calibration = embeddings, embedder, calibration
-        self._baseline = (embeddings @ embedder(CANONICAL).T).amax(1) + calibration.offset
+        phrases = embedder(CANONICAL if calibration.canonical else CANONICAL[:1])
+        if phrases.shape[1] != embeddings.shape[1]:
+            raise DeixisError(
+                f"the field's embeddings have {embeddings.shape[1]} values, but {embedder.source} gives "
+                f"{phrases.shape[1]}; name the model that made them, or build the field again"
+            )
+        self._baseline = (embeddings @ phrases.T).amax(1) * calibration.canonical + calibration.offset
+        self._embed = lru_cache(1)(lambda text: embedder([text])[0])  # a query is usually listed and then drawn
 
     def logits(self, text: str) -> Tensor:
-        """[2, regions]: of relevancy, and of plain similarity."""
-        similarity = self.embeddings @ self.embedder([text])[0]
-        return self.calibration.sharpness * torch.stack([similarity - self._baseline, similarity])
+        """[2, regions]: of relevancy, and of closeness, which has one baseline for all regions."""
+        similarity = self.embeddings @ self._embed(text)
+        baselines = torch.stack([self._baseline, self._baseline.mean().expand_as(similarity)])
+        return self.calibration.sharpness * (similarity - baselines)
 
 
-def score(channels: Sequence[Channel], text: str) -> tuple[Tensor, Tensor]:
-    """For each region, its relevancy from 0 to 1, and whether it matches. Channels are fused by their mean logit."""
-    logits, closeness = torch.stack([channel.logits(text) for channel in channels]).mean(0)
-    relevancy = logits.sigmoid()
-    return relevancy, (relevancy >= MIN_RELEVANCY) & (closeness >= closeness.max() - _RUNNER_UP_LOGITS)
+@dataclass(frozen=True)
+class Scores:
+    """Each is [regions]."""
+
+    relevancy: Tensor  # from 0 to 1
+    heat: Tensor  # the same, but lower for all that are not the closest
+    matched: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, sightings: Tensor | None) -> Self:
+        """`logits` are a channel's. Fields of releases 0.1 and 0.2 have no `sightings`, and score as they did."""
+        if sightings is not None:
+            logits = logits + _LOGITS_A_VIEW * (sightings - 1).clamp(0, _CONFIRMING_VIEWS)
+        relevancy, behind = logits[0].sigmoid(), logits[1].max() - logits[1]
+        heat = relevancy if sightings is None else relevancy * (-_FOCUS * behind).exp()
+        return cls(relevancy, heat, (relevancy >= MIN_RELEVANCY) & (behind <= _RUNNER_UP_LOGITS))
 
 
 def calibrate(embedder: Embedder) -> Calibration:
@@ -65,4 +96,4 @@ def calibrate(embedder: Embedder) -> Calibration:
     spreads = present.std() + 1e-9, absent.std() + 1e-9
     threshold = float((present.mean() * spreads[1] + absent.mean() * spreads[0]) / sum(spreads))
     sharpness = _LOGITS_APART / max(float(present.mean() - margins.mean()), float(margins.std()), 1e-6)
-    return Calibration(sharpness=sharpness, offset=threshold - math.log(1 / (1 / MIN_RELEVANCY - 1)) / sharpness)
+    return Calibration.at(threshold, sharpness)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from deixis.model.config import Settings
 
@@ -26,6 +26,7 @@ class FieldSettings(Settings):
     refine_steps: NonNegativeInt = 0
 
     captions_per_region: PositiveInt = 3
+    zoom: bool = False  # the checkpoint sees each small region in a crop of its own
     captioner: str | None = None  # a VLM for the crop method, in place of the checkpoint's region token
     endpoint: str | None = None  # an OpenAI-compatible address, at which `captioner` is a model's name
     answers: str | None = None  # a VQA jsonl, in place of a captioner
@@ -33,7 +34,8 @@ class FieldSettings(Settings):
 
     embedder: str = DEFAULT_EMBEDDER
     calibrate: bool | None = None  # if unset, for every embedder but the default
-    channel: ChannelName = "captions"
+    channel: ChannelName | None = None  # see `built_channel`
+    caption_share: float = Field(0.2, ge=0, le=1)  # of a fused logit
     image_embedder: str = "google/siglip-base-patch16-224"
 
     @field_validator("hold_out", mode="before")
@@ -52,6 +54,12 @@ class FieldSettings(Settings):
         if self.splat and self.geometry != "auto":
             raise ValueError(f"a splat is the geometry already, so it cannot go with geometry={self.geometry}")
         return self
+
+    @property
+    def built_channel(self) -> ChannelName:
+        """Whoever chooses how captions are made or embedded gets those alone, unless they ask for more."""
+        is_chosen = self.captioner or self.answers or self.embedder != DEFAULT_EMBEDDER
+        return self.channel or ("captions" if is_chosen else "fused")
 
     @property
     def needs_checkpoint(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _Four = tuple[float, float, float, float]
+_SHAPES: dict[str, tuple[str | int, ...]] = {
+    **{name: ("Gaussians", width) for name, width in {"means": 3, "scales": 3, "rotations": 4, "colours": 3}.items()},
+    **{name: ("Gaussians", "few") for name in ("members", "weights")},
+    **{"opacities": ("Gaussians",), "embeddings": ("regions", "width")},
+}
 
 
 class _StoredCamera(Settings):
@@ -39,8 +45,6 @@ class _StoredCamera(Settings):
 
 
 class _Description(Settings):
-    """Keys at their defaults are not written, so that release 0.1 opens a field that uses none of them."""
-
     format_version: int
     embedder: str
     regions: list[FieldRegion]
@@ -49,44 +53,64 @@ class _Description(Settings):
     image_embedder: str | None = None
     image_calibration: Calibration = Calibration()
     held_out: tuple[str, ...] = ()
+    caption_share: float = Field(0.5, ge=0, le=1)
 
 
 def read_field(folder: Path) -> dict[str, Any]:
     """The arguments of `LanguageField`."""
     path = folder / "field.json"
+    for file in (path, *folder.glob("field-*"), folder / CAPTIONS):
+        if not file.resolve().is_relative_to(folder.resolve()):
+            raise DeixisError(f"{file}: it is a link that leads outside the field's folder")
     about = parse(_Description, read_versioned_json(path, FORMAT_VERSION), path)
-    stored = TensorReader(folder, "field")
-    try:
-        gaussians = Gaussians(*(stored[part.name] for part in fields(Gaussians)))
-        members, weights, embeddings = stored["members"], stored["weights"], stored["embeddings"]
-        looks = stored["image_embeddings"] if about.image_embedder else embeddings
-    except KeyError as name:
-        raise DeixisError(f"{folder}: the tensor {name} is missing") from None
-    regions, lengths = len(about.regions), {len(one) for one in (*vars(gaussians).values(), members, weights)}
-    if {len(embeddings), len(looks)} != {regions} or len(lengths) > 1 or ((members < 0) | (members >= regions)).any():
-        raise DeixisError(f"{path}: it does not fit the tensors beside it")
-
-    captions = Channel(embeddings, TextEmbedder(hub.locate(about.embedder, folder, folder)), about.calibration)
-    image = None
-    if about.image_embedder:
-        image = Channel(looks, ImageEmbedder(hub.locate(about.image_embedder, folder, folder)), about.image_calibration)
     with blame(path):
+        stored = _checked(dict(TensorReader(folder, "field")), about)
         cameras = {name: Camera.from_json(camera.model_dump()) for name, camera in about.cameras.items()}
-    parts = {"gaussians": gaussians, "members": members, "weights": weights, "regions": about.regions}
-    return parts | {"cameras": cameras, "captions": captions, "image": image, "held_out": about.held_out}
+    text, image = TextEmbedder(hub.locate(about.embedder, folder, folder)), None
+    looks = ImageEmbedder(hub.locate(about.image_embedder, folder, folder)) if about.image_embedder else None
+    with blame(path):
+        captions = Channel(stored["embeddings"], text, about.calibration)
+        if looks:
+            image = Channel(stored["image_embeddings"], looks, about.image_calibration)
+    return {
+        "gaussians": Gaussians(*(stored[part.name] for part in fields(Gaussians))),
+        **{name: stored.get(name) for name in ("members", "weights", "sightings")},
+        **{name: getattr(about, name) for name in ("regions", "held_out", "caption_share")},
+        **{"cameras": cameras, "captions": captions, "image": image},
+    }
+
+
+def _checked(stored: dict[str, Tensor], about: _Description) -> dict[str, Tensor]:
+    """In the number formats that a field works in."""
+    sizes = {"regions": len(about.regions)}
+    shapes = _SHAPES | ({"image_embeddings": ("regions", "image width")} if about.image_embedder else {})
+    for name, axes in (shapes | ({"sightings": ("regions",)} if "sightings" in stored else {})).items():
+        if name not in stored:
+            raise DeixisError(f"the tensor {name} is missing")
+        tensor = stored[name] = stored[name].int() if name in ("members", "sightings") else stored[name].float()
+        given = zip(axes, tensor.shape, strict=False)
+        wanted = tuple(sizes.setdefault(axis, size) if isinstance(axis, str) else axis for axis, size in given)
+        if tensor.ndim != len(axes) or tensor.shape != wanted or not tensor.numel() or not tensor.isfinite().all():
+            raise DeixisError(f"it does not fit the tensor {name} beside it, or that is damaged")
+    if stored["members"].min() < 0 or stored["members"].max() >= len(about.regions):
+        raise DeixisError("it does not fit the tensor members beside it")
+    return stored
 
 
 def write_field(field: "LanguageField", folder: Path) -> None:
     with atomic_folder(folder) as draft:
         cameras = {name: camera.to_json() for name, camera in field.cameras.items()}
         about: dict[str, Any] = {"regions": field.regions, "cameras": cameras, "held_out": field.held_out}
-        tables: dict[str, Tensor] = {"members": field.members, "weights": field.weights}
+        # These two are most of the size, besides the geometry.
+        members = field.members.to(torch.int16 if len(field.regions) < 2**15 else torch.int32)
+        tables = {"members": members, "weights": field.weights.half()}
+        tables |= {} if field.sightings is None else {"sightings": field.sightings}
         for prefix, channel in (("", field.captions), ("image_", field.image)):
             if channel:
                 source = hub.bundle(channel.embedder.source, draft / f"{prefix}embedder")
                 about[f"{prefix}embedder"] = f"./{prefix}embedder" if hub.is_local(source) else source
                 about[f"{prefix}calibration"], tables[f"{prefix}embeddings"] = channel.calibration, channel.embeddings
-        description = _Description(format_version=FORMAT_VERSION, **about)
+        description = _Description(format_version=FORMAT_VERSION, caption_share=field.caption_share, **about)
         write_json(draft / "field.json", description.model_dump(exclude_defaults=True))
         write_tensors(draft, "field", (vars(field.gaussians) | tables).items())
         write_text(draft / CAPTIONS, "".join(_caption_line(field, index) for index in range(len(field.regions))))
@@ -94,6 +118,5 @@ def write_field(field: "LanguageField", folder: Path) -> None:
 
 def _caption_line(field: "LanguageField", index: int) -> str:
     centre = [round(value, 3) for value in field.extent(index)[0]] if len(field.gaussians_of(index)) else None
-    return (
-        json.dumps({"region": index, **field.regions[index].model_dump(), "center": centre}, ensure_ascii=False) + "\n"
-    )
+    texts = field.regions[index].model_dump(exclude={"corrected"})
+    return json.dumps({"region": index, **texts, "center": centre}, ensure_ascii=False) + "\n"

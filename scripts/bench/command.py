@@ -13,9 +13,19 @@ from deixis.model.errors import DeixisError
 from deixis.scripts.options import Json, report
 
 Name = Literal[
-    "train", "train-tuned", "train-chat", "train-heads", "sampler", "describe", "ground", "decode", "masks", "recognize"
+    "train",
+    "train-tuned",
+    "train-chat",
+    "train-heads",
+    "sampler",
+    "describe",
+    "ground",
+    "decode",
+    "masks",
+    "recognize",
+    "field",
 ]
-_MODULES = {"train": "training", "sampler": "sampler", "masks": "masks", "recognize": "recognition"}
+_MODULES = {"train": "training", "sampler": "sampler", "masks": "masks", "recognize": "recognition", "field": "field"}
 
 
 def _count(text: str) -> Any:
@@ -36,7 +46,9 @@ def bench(
     tokens: Annotated[int | None, _count("In each answer. [default: 16 to describe, 128 to decode]")] = None,
     side: Annotated[int, typer.Option(min=16, max=8000, help="The width of the generated images.")] = 640,
     steps: Annotated[int, _count("Timed training steps, or repeats, after warming up. [default: 3]")] = 3,
-    data: Annotated[Path | None, typer.Option(help="Labelled masks, for masks. [default: the demo's]")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Labelled masks, or a scene for field. [default: the demo's]")
+    ] = None,
     blocks: Annotated[int | None, _count("For recognize: time an untrained recognizer of so many.")] = None,
     as_json: Json = False,
 ) -> None:
