@@ -167,14 +167,14 @@ def test_fusing_weighs_the_logits_and_believes_a_correction(scene, tmp_path):
     swapped = Channel(field.captions.embeddings.flip(0), embedder(), Calibration())
     fused = replace(field, image=swapped)
     (match,) = fused.query("a bike")
-    logit = 0.1 * field.captions.logits("a bike")[0, 0] + 0.9 * swapped.logits("a bike")[0, 0] + 1  # three views agree
+    logit = 0.1 * field.captions.logits("a bike")[0, 0] + 0.9 * swapped.logits("a bike")[0, 0]
     assert (match.region, match.score) == (0, pytest.approx(logit.sigmoid().item()))
     corrected = replace(fused, regions=[one.model_copy(update={"corrected": True}) for one in field.regions])
     assert [match.region for match in corrected.query("a bike")] == [2]
 
 
 def test_the_heat_falls_off_behind_the_best_region_and_agreeing_views_count():
-    scores = Scores.of(torch.tensor([5.0, 5, 1]).expand(2, -1), torch.tensor([1, 9, 3]))
+    scores = Scores.of(torch.tensor([6.0, 6, 2]).expand(2, -1), torch.tensor([1, 9, 3]))
     assert scores.matched.tolist() == [True, True, False] and scores.relevancy.min() > 0.85
     assert scores.heat[2] < 0.2 < scores.heat[0] < 0.7 < 0.99 < scores.heat[1]
 

@@ -42,10 +42,11 @@ def fuse(maps: list[DepthMap], estimated: bool) -> Gaussians:
     values = torch.cat([torch.cat(points), torch.cat(colours), pixel_sizes[:, None]], 1)
     merged = _merge(values, voxel)
     # Noise and errors of pose make a surface many voxels thick, and each view would then draw other Gaussians.
-    for _ in range(0 if estimated else 2):
-        merged[:, :3] += _pull_to_surfaces(merged[:, :3], maps)
+    stereo_pixel = pixel if estimated else None
+    for _ in range(2):
+        merged[:, :3] += _pull_to_surfaces(merged[:, :3], maps, stereo_pixel)
         merged = _merge(merged, voxel)
-    merged = merged[_votes(merged[:, :3], maps, pixel if estimated else None) >= (2 if estimated else 0)]
+    merged = merged[_votes(merged[:, :3], maps, stereo_pixel) >= (2 if estimated else 0)]
     if not len(merged):
         raise DeixisError("the views agree on the depth of nothing; check the poses")
 
@@ -54,13 +55,13 @@ def fuse(maps: list[DepthMap], estimated: bool) -> Gaussians:
     return Gaussians(merged[:, :3], scales, upright, torch.full([len(merged)], 0.9), merged[:, 3:6])
 
 
-def _pull_to_surfaces(points: Tensor, maps: list[DepthMap]) -> Tensor:
+def _pull_to_surfaces(points: Tensor, maps: list[DepthMap], stereo_pixel: Tensor | None) -> Tensor:
     """[n, 3]: the mean step along each view's ray to the surface that it measured there. Near views count more."""
     steps, weights = torch.zeros_like(points), torch.full([len(points), 1], 1e-12)
     for one in maps:
         inside, places, own = _in_view(points, one.camera)
         beyond = one.depth[places] / own - 1
-        weight = ((beyond.abs() <= DEPTH_TOLERANCE) / own**2)[:, None]
+        weight = ((beyond.abs() <= _tolerance(own, one.camera, stereo_pixel)) / own**2)[:, None]
         steps[inside] += weight * beyond[:, None] * (points[inside] - points.new_tensor(one.camera.pose[:3, 3]))
         weights[inside] += weight
     return steps / weights
@@ -75,13 +76,18 @@ def _votes(points: Tensor, maps: list[DepthMap], stereo_pixel: Tensor | None) ->
         filled = depth.numpy()[tuple(nearest)]
         beyond, read = torch.from_numpy(filled)[places] / own - 1, depth[places] > 0
         clear = torch.from_numpy(ndimage.minimum_filter(filled, _CLEAR_PIXELS))[places] / own - 1 > _CLEAR_SHARE
-        allowed = torch.tensor(DEPTH_TOLERANCE)
-        if stereo_pixel is not None:  # its error, as a share of the depth, grows with the depth
-            allowed = allowed.minimum(_STEREO_PIXELS / camera.fx * (own / camera.fx / stereo_pixel).clamp_min(1))
+        allowed = _tolerance(own, camera, stereo_pixel)
         # Where there is no reading, the nearest one can still rule out a point at under half its distance.
         seen, seen_through = read & (beyond.abs() <= allowed), beyond > torch.where(read, allowed, 1)
         votes[inside] += seen.float() - seen_through * torch.where(clear & (stereo_pixel is None), _CLEAR_VOTES, 1)
     return votes
+
+
+def _tolerance(depths: Tensor, camera: Camera, stereo_pixel: Tensor | None) -> Tensor:
+    """As a share of each depth. Stereo's error grows with the depth; `stereo_pixel` is a pixel's median size."""
+    if stereo_pixel is None:
+        return torch.tensor(DEPTH_TOLERANCE)
+    return (_STEREO_PIXELS / camera.fx * (depths / camera.fx / stereo_pixel).clamp_min(1)).clamp_max(DEPTH_TOLERANCE)
 
 
 def _in_view(points: Tensor, camera: Camera) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:

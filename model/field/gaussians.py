@@ -16,7 +16,7 @@ MIN_COVER = 0.25  # a pixel with this much is drawn at full strength
 BLUR = 0.3  # square pixels, added so that no Gaussian falls between pixel centres
 _MARGIN = 48  # pixels; a Gaussian whose centre lies further outside the picture is not drawn
 _MIN_WEIGHT = 1e-4
-_ENTRIES_AT_ONCE = 2**21
+_ENTRIES_AT_ONCE = 2**19
 _NEAR = 1e-2
 
 
@@ -70,7 +70,8 @@ class Blend:
             return cls(camera, shown, shown, torch.zeros(0))
         shown = shown[depths[shown].argsort(stable=True)]
         centres, opacities, covariances = centres[shown], scene.opacities[shown], scene[shown].footprints(camera)
-        inverses = covariances.inverse().flatten(1)
+        xx, xy, _, yy = covariances.flatten(1).unbind(1)
+        inverses = torch.stack([yy, -xy, xx]) / (xx * yy - xy * xy)
 
         # The rectangle in which each Gaussian can reach MIN_ALPHA.
         reach = 2 * (opacities / MIN_ALPHA).log().clamp_min(0)
@@ -78,28 +79,34 @@ class Blend:
         low = (centres - radii - 0.5).ceil().clamp_min(0).long()
         spans = (torch.minimum((centres + radii + 0.5).floor().long(), size) - low).clamp_min(0)
         counts = spans.prod(1)
+        # As rows, since picking from one row is several times faster than indexing a table.
+        places, shapes = torch.cat([low.T, spans.T[:1]]), torch.cat([centres.T - 0.5, inverses, opacities[None]])
 
         # Slabs from front to back bound the memory, and what lies behind a covered pixel is skipped.
         log_clear, found = torch.zeros(camera.height * camera.width, dtype=torch.float64), []
         slabs = (counts.cumsum(0) // _ENTRIES_AT_ONCE).unique_consecutive(return_counts=True)[1]
         for slab in torch.arange(len(shown)).split(slabs.tolist()):
-            place = torch.repeat_interleave(counts[slab])
-            owner, within = slab[place], torch.arange(len(place)) - (counts[slab].cumsum(0) - counts[slab])[place]
-            columns, rows = low[owner, 0] + within % spans[owner, 0], low[owner, 1] + within // spans[owner, 0]
+            owner = slab.repeat_interleave(counts[slab])
+            within = torch.arange(len(owner)) - (counts[slab].cumsum(0) - counts[slab]).repeat_interleave(counts[slab])
+            left, top, width = _pick(owner, *places)
+            down = within // width
+            columns, rows = left + within - down * width, top + down
+            pixels = rows * camera.width + columns
             if found:
-                uncovered = (log_clear > math.log(_MIN_WEIGHT))[rows * camera.width + columns].nonzero()[:, 0]
-                owner, columns, rows = owner[uncovered], columns[uncovered], rows[uncovered]
+                uncovered = (log_clear > math.log(_MIN_WEIGHT)).index_select(0, pixels).nonzero()[:, 0]
+                owner, columns, rows, pixels = _pick(uncovered, owner, columns, rows, pixels)
 
-            dx, dy = columns + 0.5 - centres[owner, 0], rows + 0.5 - centres[owner, 1]
-            a, b, _, c = inverses[owner].unbind(1)
-            alphas = (opacities[owner] * torch.exp(-0.5 * (a * dx * dx + c * dy * dy) - b * dx * dy)).clamp_max(0.99)
+            x, y, a, b, c, opacity = _pick(owner, *shapes)
+            dx, dy = columns - x, rows - y
+            alphas = (opacity * torch.exp(-0.5 * (a * dx * dx + c * dy * dy) - b * dx * dy)).clamp_max(0.99)
             kept = (alphas >= MIN_ALPHA).nonzero()[:, 0]
 
             # A stable sort by pixel keeps each pixel's entries front to back.
-            pixels, order = (rows * camera.width + columns)[kept].sort(stable=True)
-            owner, weights = owner[kept[order]], _composite(pixels, alphas[kept[order]], log_clear)
-            seen = weights > _MIN_WEIGHT
-            found.append((pixels[seen], shown[owner[seen]], weights[seen]))
+            pixels, order = pixels.index_select(0, kept).sort(stable=True)
+            owner, alphas = _pick(kept.index_select(0, order), owner, alphas)
+            weights = _composite(pixels, alphas, log_clear)
+            pixels, owner, weights = _pick((weights > _MIN_WEIGHT).nonzero()[:, 0], pixels, owner, weights)
+            found.append((pixels, shown.index_select(0, owner), weights))
         return cls(camera, *(torch.cat(parts) for parts in zip(*found, strict=True)))
 
     def cover(self) -> Tensor:
@@ -117,11 +124,15 @@ class Blend:
 
     def draw(self, values: Tensor) -> Tensor:
         """Blend `values` [Gaussians, c] into [height, width, c]. Thinly covered pixels are brought to full strength."""
-        with_cover = torch.cat([values, torch.ones(len(values), 1)], 1)[self.gaussians] * self.weights[:, None]
+        with_cover = F.pad(values.index_select(0, self.gaussians), (0, 1), value=1) * self.weights[:, None]
         total = torch.zeros(self.camera.height * self.camera.width, with_cover.shape[1]).index_add(
             0, self.pixels, with_cover
         )
         return (total[:, :-1] / total[:, -1:].clamp_min(MIN_COVER)).view(self.camera.height, self.camera.width, -1)
+
+
+def _pick(index: Tensor, *rows: Tensor) -> list[Tensor]:
+    return [row.index_select(0, index) for row in rows]
 
 
 def _composite(pixels: Tensor, alphas: Tensor, log_clear: Tensor) -> Tensor:
@@ -129,6 +140,6 @@ def _composite(pixels: Tensor, alphas: Tensor, log_clear: Tensor) -> Tensor:
     passed = torch.log1p(-alphas.double())
     in_front = passed.cumsum(0) - passed
     runs = torch.unique_consecutive(pixels, return_counts=True)[1]
-    light = in_front - in_front[runs.cumsum(0) - runs].repeat_interleave(runs) + log_clear[pixels]
+    light = in_front - in_front[runs.cumsum(0) - runs].repeat_interleave(runs) + log_clear.index_select(0, pixels)
     log_clear.index_add_(0, pixels, passed)
     return alphas * light.exp().float()

@@ -20,7 +20,7 @@ from deixis.model.nets.frozen import freeze_linears
 
 _BATCH = 8
 _SURROUNDINGS = 0.1  # the weight in pooling of a patch outside the mask; one inside has 1 more
-_MATCH_LOGIT = -4.3  # of SigLIP's own sigmoid, which was fitted to whole captions and so is low for any short query
+_MATCH_LOGIT = -6.3  # of SigLIP's own sigmoid, which was fitted to whole captions and so is low for any short query
 _SHARE_OF_SCALE = 0.5  # of the model's own temperature
 
 

@@ -19,7 +19,7 @@ CANONICAL = ("object", "things", "stuff", "texture")
 MIN_RELEVANCY = 0.6
 _RUNNER_UP_LOGITS = 1.5  # a region this much less similar than the best one is a different thing
 _FOCUS = 0.5  # how fast the heat falls with each logit below the best region, so that the peak is on that one
-_LOGITS_A_VIEW, _CONFIRMING_VIEWS = 0.5, 2  # a mask that other views agree with is likelier to be a whole thing
+_SURE_VIEWS, _LOGITS_A_VIEW = 3, 0.5  # a region that fewer views have a mask of may be no thing, and loses logits
 _LOGITS_APART = 4  # between a query's own caption and an unrelated one, on average
 
 
@@ -77,7 +77,7 @@ class Scores:
     def of(cls, logits: Tensor, sightings: Tensor | None) -> Self:
         """`logits` are a channel's. Fields of releases 0.1 and 0.2 have no `sightings`, and score as they did."""
         if sightings is not None:
-            logits = logits + _LOGITS_A_VIEW * (sightings - 1).clamp(0, _CONFIRMING_VIEWS)
+            logits = logits - _LOGITS_A_VIEW * (_SURE_VIEWS - sightings).clamp_min(0)
         relevancy, behind = logits[0].sigmoid(), logits[1].max() - logits[1]
         heat = relevancy if sightings is None else relevancy * (-_FOCUS * behind).exp()
         return cls(relevancy, heat, (relevancy >= MIN_RELEVANCY) & (behind <= _RUNNER_UP_LOGITS))
