@@ -1,5 +1,6 @@
 """Scoring a model on labelled records through its public calls, with a picture of each image's predictions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 from PIL import Image
 
-from deixis.data.images import open_record_image
+from deixis.data.images import open_record_image, shrunk
 from deixis.data.masks import decode_mask
 from deixis.data.records import LabelledObject, Record, box_area, objects_by_name, single_objects
 from deixis.eval.metrics import MIN_AREA
@@ -52,8 +53,7 @@ def score_record(model: GroundedModel, record: Record) -> ImageResult:
         if not result.pictures:
             caption = model.chat(image, CAPTION_PROMPTS[0], max_new_tokens=24).text
             result.pictures["caption"] = draw_regions(image, [Region.box(0, 0, *image.size)], [caption])
-    for picture in result.pictures.values():
-        picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    result.pictures.update({name: shrunk(one, _PICTURE_SIDE, _PICTURE_SIDE) for name, one in result.pictures.items()})
     return result
 
 
@@ -102,6 +102,7 @@ def _score_naming(model: GroundedModel, image: Image.Image, record: Record, resu
         for answer, one in zip(answers, objects, strict=True):
             if one["name"] and not one["descriptions"]:
                 result.values["named"].append(answer.lower().rstrip(".") == one["name"].lower())
+                result.values["mentioned"].append(bool(re.search(rf"\b{re.escape(one['name'])}\b", answer, re.I)))
         result.pictures["describe"] = draw_regions(image, regions, answers)
 
 
