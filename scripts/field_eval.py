@@ -31,7 +31,6 @@ def lerf_ovs(
         from deixis.eval.results import table
         from deixis.model import LanguageField
         from deixis.model.files import atomic_folder
-        from deixis.scripts.eval_commands import _aligned
 
         questions, held_out = read_questions(data, queries), []
         if field:
@@ -42,6 +41,7 @@ def lerf_ovs(
             draw, subject = from_files(maps), {"maps": str(maps)}
         with atomic_folder(write_maps) if write_maps else nullcontext() as draft:
             result = score_queries(questions, also_to_files(draw, draft) if draft else draw, held_out)
-    lines = [*_aligned(table(result)), "", *(f"{name}: {meaning}" for name, meaning in result["meanings"].items())]
+    lines = ["".join(f"{cell:<16}" for cell in row).rstrip() for row in table(result)]
+    lines += ["", *(f"{name}: {meaning}" for name, meaning in result["meanings"].items())]
     lines += ["The queries of --queries are model-labelled."] * questions.model_labelled
     report({"benchmark": "lerf-ovs", **subject, **result}, as_json, lines)

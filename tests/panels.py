@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from deixis.data.nerfstudio import read_nerfstudio
-from deixis.model.field.building import FieldBuild, FieldSettings, Looker, Masker
+from deixis.model.field.building import FieldBuild, Looker, Masker
 from deixis.model.field.embedder import TextEmbedder
+from deixis.model.field.settings import FieldSettings
 from deixis.model.field.work_folder import WorkFolder
 
 # Flat panels that face the cameras, far to near: caption, colour, x range, y range (up), distance.

@@ -15,11 +15,12 @@ from panels import embedder
 from PIL import Image
 
 from deixis.model import Camera, LanguageField
-from deixis.model.field.building import FieldBuild, FieldSettings, Looker, Masker
+from deixis.model.field.building import FieldBuild, Looker, Masker
 from deixis.model.field.calibration_texts import CAPTIONS_AND_QUERIES
 from deixis.model.field.gaussians import Gaussians
 from deixis.model.field.ply import write_gaussians
 from deixis.model.field.scene import Scene
+from deixis.model.field.settings import FieldSettings
 from deixis.model.field.view import View
 from deixis.model.field.work_folder import WorkFolder
 

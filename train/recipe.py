@@ -11,7 +11,7 @@ from deixis.data.tasks import Task
 from deixis.model.companions import Companion
 from deixis.model.config import Attention, LoraSettings, ModelConfig, Part, Precision, Settings, parse, parse_yaml
 from deixis.model.errors import DeixisError
-from deixis.model.field.building import FieldSettings
+from deixis.model.field.settings import FieldSettings
 from deixis.model.files import read_text
 from deixis.train.companion_recipes import CaptionerRecipe, RecognizerRecipe
 from deixis.train.pacing import LoopRecipe

@@ -26,7 +26,6 @@ from deixis.model.field.view import View
 from deixis.model.field.work_folder import Share, WorkFolder, alone, digest
 from deixis.model.nets.sam import to_mask
 
-__all__ = ["FieldBuild", "FieldSettings", "Looker", "Masker"]
 Result = TypeVar("Result")
 
 

@@ -83,7 +83,8 @@ class Blend:
         places, shapes = torch.cat([low.T, spans.T[:1]]), torch.cat([centres.T - 0.5, inverses, opacities[None]])
 
         # Slabs from front to back bound the memory, and what lies behind a covered pixel is skipped.
-        log_clear, found = torch.zeros(camera.height * camera.width, dtype=torch.float64), []
+        log_clear = torch.zeros(camera.height * camera.width, dtype=torch.float64)
+        found: list[tuple[Tensor, Tensor, Tensor]] = []
         slabs = (counts.cumsum(0) // _ENTRIES_AT_ONCE).unique_consecutive(return_counts=True)[1]
         for slab in torch.arange(len(shown)).split(slabs.tolist()):
             owner = slab.repeat_interleave(counts[slab])

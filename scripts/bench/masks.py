@@ -18,7 +18,7 @@ from deixis.model.config import ModelConfig
 from deixis.model.devices import choose_device, choose_dtype
 from deixis.model.errors import DeixisError
 from deixis.model.field.automatic_masks import automatic_masks
-from deixis.model.field.building import FieldSettings
+from deixis.model.field.settings import FieldSettings
 from deixis.model.nets.frozen import freeze_linears
 from deixis.model.nets.sam import Sam, to_mask
 from deixis.model.tiny import resolve_source
