@@ -44,7 +44,7 @@ def open_viewer(field: LanguageField, host: str, port: int) -> viser.ViserServer
     start.fov = 2 * float(np.arctan(camera.height / 2 / camera.fy))
 
     @server.on_client_connect
-    def _(client: viser.ClientHandle) -> None:
+    def connect(client: viser.ClientHandle) -> None:
         Panel(stage, client)
 
     return server

@@ -28,8 +28,9 @@ def segment(maps: np.ndarray, blurred: np.ndarray) -> np.ndarray:
 def peaks_in_boxes(blurred: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """For each pixel that has the highest value, whether it lies in any of `boxes` [n, 4], edges included."""
     level = _highest(blurred)
-    peaks, corners = np.argwhere(level == level.max())[:, None, ::-1], np.sort(np.reshape(boxes, (-1, 2, 2)), axis=1)
-    return ((peaks >= corners[:, 0]) & (peaks <= corners[:, 1])).all(2).any(1)
+    peaks, corners = np.argwhere(level == level.max())[:, None, ::-1], np.sort(boxes.reshape(-1, 2, 2), axis=1)
+    inside: np.ndarray = np.asarray(((peaks >= corners[:, 0]) & (peaks <= corners[:, 1])).all(2))
+    return inside.sum(1) > 0
 
 
 def _highest(maps: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +66,7 @@ class LanguageField:
             [1 if one.corrected else self.caption_share for one in self.regions]
         ).float()
         self._latest: tuple[dict[str, Any], Blend] | None = None
+        self._owned = self._list_owned()
         self.use(None)
 
     @classmethod
@@ -158,8 +158,7 @@ class LanguageField:
             latest = self._latest = key, Blend.of(self.gaussians, camera.reduced(RENDER_SIDE))
         return latest[1]
 
-    @cached_property
-    def _owned(self) -> list[np.ndarray]:
+    def _list_owned(self) -> list[np.ndarray]:
         """Each region's Gaussians, so that a query need not pass over all of them."""
         gaussians, slots = np.nonzero(self.weights.numpy() > _OWNED)
         regions = self.members.numpy()[gaussians, slots]

@@ -35,7 +35,7 @@ class FieldSettings(Settings):
     embedder: str = DEFAULT_EMBEDDER
     calibrate: bool | None = None  # if unset, for every embedder but the default
     channel: ChannelName | None = None  # see `built_channel`
-    caption_share: float = Field(0.2, ge=0, le=1)  # of a fused logit
+    caption_share: float = Field(default=0.2, ge=0, le=1)  # of a fused logit
     image_embedder: str = "google/siglip-base-patch16-224"
 
     @field_validator("hold_out", mode="before")

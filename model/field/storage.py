@@ -53,7 +53,7 @@ class _Description(Settings):
     image_embedder: str | None = None
     image_calibration: Calibration = Calibration()
     held_out: tuple[str, ...] = ()
-    caption_share: float = Field(0.5, ge=0, le=1)
+    caption_share: float = Field(default=0.5, ge=0, le=1)
 
 
 def read_field(folder: Path) -> dict[str, Any]:
