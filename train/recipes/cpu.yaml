@@ -4,7 +4,7 @@ model:
   plain_chat: base
   regions_as: token
   sampler: {width: 256, points: 128, centres: [16, 4], neighbours: 8}
-  head: {width: 128, image_blocks: 3, threshold: 0.2}
+  head: {width: 128, image_blocks: 3, threshold: 0.23}
 data:
   max_validation_images: 64
 align:
