@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from deixis.model.network import GroundedNetwork
 if TYPE_CHECKING:
     from deixis.model.nets.recognizer import RecognizerNetwork
 
+Network = TypeVar("Network", bound="GroundedNetwork | RecognizerNetwork")
 _SPAN_STEP = 256  # a graph attends over a multiple of this many slots
 
 
@@ -25,13 +26,13 @@ class _Graph(NamedTuple):
     states: Tensor
 
 
-class Stepper:
+class Stepper(Generic[Network]):
     """On CUDA a step of a frozen network is one graph, since launching its kernels takes longer than running them.
 
     The cache and the graphs last from one row to the next. Hold `lock` from `start` to the last `step`.
     """
 
-    def __init__(self, network: "GroundedNetwork | RecognizerNetwork", attention: Attention) -> None:
+    def __init__(self, network: Network, attention: Attention) -> None:
         self.network, self.attention, self.lock = network, attention, threading.Lock()
         self._cache, self._used = KeyValueCache(network.device), 0
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by the number of branches and the span

@@ -66,7 +66,7 @@ class CompanionPipeline(Pipeline):
             return read_companion(self.kind, self.earlier)
         if self.kind == "captioner":
             words = choose_words(corpus.train, self.section.min_word_count)
-            return CaptionerConfig(**shape | self._located(self.kind), words=words)
+            return CaptionerConfig.model_validate({**shape, **self._located(self.kind), "words": words})
         model = self._manifest().model
         if model.tower:
             raise DeixisError("the recognizer needs a backbone that already sees, and model.tower makes a new one")
