@@ -139,6 +139,17 @@ def test_masks_of_unlabelled_photographs_get_names(command, released, tiny, tmp_
     assert record["model_labelled"] and names == set(record["partial"]) and names and all(names)
 
 
+def test_a_fields_regions_get_names_beside_their_captions(train, tiny_run, tiny_release, command, tmp_path):
+    def build(model):
+        settings = "embedder=tiny:bert channel=captions clicks_per_side=2 min_mask_quality=0 recognize=true"
+        return command("field", "build", tiny_run / "data/stereo", "--out", "f", "--model", model, *settings.split())
+
+    assert "has no recognizer" in build(tiny_release)
+    release_all(train("recognizer", tmp_path / "run", init=tiny_release), tmp_path / "release", release)
+    lines = (tmp_path / build("release")["field"] / "captions.jsonl").read_text().splitlines()
+    assert any(view.endswith("#2") for line in lines for view in json.loads(line)["captions_by_view"])
+
+
 def test_the_benchmark_gives_both_sides_as_much_to_say(command):
     result = command("bench", "recognize", "--backbone", "tiny:idefics3", "--blocks", 1, "--steps", 1)
     assert len(result["workload"]["labels"]) == 10 and result["workload"]["tokens"] >= 20

@@ -1,7 +1,12 @@
+from collections import Counter
+
 import pytest
 from helpers import ROOT
 
 from deixis.data.corpus import Corpus, DataSettings, prepare_corpus
+from deixis.data.readers.native import write_native
+from deixis.data.sources import read_records
+from deixis.data.synthesis.templated import synthesize
 from deixis.model import DeixisError
 from deixis.model.checkpoint import Manifest, find_model, read_manifest
 from deixis.model.companions import COMPANIONS
@@ -11,7 +16,10 @@ from deixis.train.recipe import STAGES, load_recipe
 
 @pytest.fixture(scope="module")
 def corpus(photographs, tmp_path_factory):
-    return Corpus.open(prepare_corpus(DataSettings(train=[str(photographs)]), tmp_path_factory.mktemp("corpus"), 512))
+    folder = tmp_path_factory.mktemp("corpus")
+    records = synthesize(read_records(photographs), ["region_to_text", "text_to_region"], 1, 0, Counter(), None)
+    write_native(records, folder / "chats.jsonl")
+    return Corpus.open(prepare_corpus(DataSettings(train=[str(folder / "chats.jsonl")]), folder, 512))
 
 
 @pytest.mark.parametrize(

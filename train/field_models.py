@@ -11,7 +11,7 @@ from deixis.data.readers.reading import Reading
 from deixis.data.readers.vqa import read_answers
 from deixis.data.synthesis.crop_method import QUESTIONS
 from deixis.data.synthesis.region_crops import EndpointViewer, RegionCrops, read_prompts
-from deixis.eval.fingerprint import hash_checkpoint, hash_source
+from deixis.eval.fingerprint import hash_checkpoint, hash_companion, hash_source
 from deixis.model.checkpoint import find_model, read_manifest
 from deixis.model.config import ModelConfig, Precision
 from deixis.model.devices import choose_device, choose_dtype
@@ -25,6 +25,7 @@ from deixis.model.field.work_folder import WorkFolder
 from deixis.model.grounded import GroundedModel
 from deixis.model.nets.frozen import freeze_linears
 from deixis.model.nets.sam import Sam
+from deixis.model.recognizer import require_recognizer
 from deixis.model.region import Region
 from deixis.model.tiny import resolve_source
 
@@ -57,6 +58,9 @@ class FieldModels:
             if "sampler" not in manifest.trained:
                 raise DeixisError("this checkpoint cannot caption regions: no stage has trained its sampler")
             self.captioner = Looker([hash_checkpoint(self._checkpoint), precision, settings.zoom], self._describe)
+            if settings.recognize:
+                recognizer = hash_companion("recognizer", require_recognizer(self._checkpoint))
+                self.captioner = Looker([self.captioner.key, recognizer], self._describe_and_name)
             if settings.sam or "sam_decoder" not in manifest.trained:
                 self._sam_source = resolve_source(settings.sam, scratch) if settings.sam else manifest.model.sam
         sam = hash_source(self._sam_source) if self._sam_source else hash_checkpoint(self._checkpoint)
@@ -104,6 +108,11 @@ class FieldModels:
     def _describe(self, view: View, masks: list[np.ndarray]) -> list[list[str]]:
         regions = [Region.mask(mask) for mask in masks]
         return [[text] for text in self._model.describe(view.image(), regions, zoom=self.settings.zoom)]
+
+    def _describe_and_name(self, view: View, masks: list[np.ndarray]) -> list[list[str]]:
+        image, captions = view.image(), self._describe(view, masks)
+        labels = (self._model.recognize(image, 1, Region.mask(mask)) for mask in masks)
+        return [texts + [label.text for label in some] for texts, some in zip(captions, labels, strict=True)]
 
     def _ask(self, view: View, masks: list[np.ndarray]) -> list[list[str]]:
         crops = self._crops(view, masks, self._asked_key)

@@ -27,6 +27,7 @@ class FieldSettings(Settings):
 
     captions_per_region: PositiveInt = 3
     zoom: bool = False  # the checkpoint sees each small region in a crop of its own
+    recognize: bool = False  # the recognizer's name for a region is one more caption of it
     captioner: str | None = None  # a VLM for the crop method, in place of the checkpoint's region token
     endpoint: str | None = None  # an OpenAI-compatible address, at which `captioner` is a model's name
     answers: str | None = None  # a VQA jsonl, in place of a captioner
@@ -51,6 +52,8 @@ class FieldSettings(Settings):
             raise ValueError("give a captioner or answers, not both")
         if self.channel == "image" and (self.answers or self.captioner):
             raise ValueError("channel=image makes no captions; use channel=fused to have both")
+        if self.recognize and not self.needs_checkpoint:
+            raise ValueError("recognize adds to the checkpoint's captions, and these settings make none")
         if self.splat and self.geometry != "auto":
             raise ValueError(f"a splat is the geometry already, so it cannot go with geometry={self.geometry}")
         return self
