@@ -75,7 +75,9 @@ def rebuild(
     out: Annotated[Path, typer.Option(help="A new folder.")],
     captions: Annotated[Path | None, typer.Option(help="Corrections. [default: the field's captions.jsonl]")] = None,
     embedder: _Embedder = None,
-    calibrate: Annotated[bool | None, typer.Option(help="Fit relevancy to the embedder. [default: as a build]")] = None,
+    calibrate: Annotated[
+        bool | None, typer.Option(help="Fit relevancy to the embedder. [default: for a new one]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Embed a field's captions again, after correcting them or with another embedder. It needs no scene or model."""
@@ -91,7 +93,7 @@ def rebuild(
         texts = read_corrections(captions or folder / CAPTIONS, field.regions)
     model = TextEmbedder(hub.pin(embedder)) if embedder else field.captions.embedder
     unchanged = embedder is None and calibrate is None
-    regions, channel = embed_captions(texts, model, field.captions.calibration if unchanged else calibrate)
+    regions, channel = embed_captions(texts, model, field.captions.calibration if unchanged else calibrate is not False)
     changed = [old != new for old, new in zip(before, texts, strict=True)]
     for index, old in enumerate(field.regions):
         regions[index] = regions[index].model_copy(update={"corrected": old.corrected or changed[index]})

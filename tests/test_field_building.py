@@ -150,7 +150,7 @@ def test_calibration_makes_an_embedder_of_any_scale_usable():
         scores = (Scores.of(channel.logits(text), None) for text in ("an apple", "a bike", "a saxophone"))
         return [one.matched.nonzero()[:, 0].tolist() for one in scores]
 
-    assert matches(False) == [[], [], []] and matches(None) == [[1], [2], []]
+    assert matches(False) == [[], [], []] and matches(True) == [[1], [2], []]
     assert calibrate(Crowded()).sharpness == pytest.approx(37 * calibrate(embedder()).sharpness, rel=0.01)
 
 

@@ -9,11 +9,9 @@ import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
-from deixis.model import hub
 from deixis.model.config import Settings, parse
 from deixis.model.errors import DeixisError
 from deixis.model.field.relevancy import CANONICAL, Calibration, Channel, Embedder, calibrate
-from deixis.model.field.settings import DEFAULT_EMBEDDER
 from deixis.model.files import read_lines
 from deixis.model.limits import MAX_QUERY_CHARACTERS
 
@@ -37,7 +35,7 @@ class _Line(BaseModel):
 
 
 def embed_captions(
-    captions: Sequence[dict[str, str]], embedder: Embedder, calibrated: bool | Calibration | None
+    captions: Sequence[dict[str, str]], embedder: Embedder, calibrated: bool | Calibration
 ) -> tuple[list[FieldRegion], Channel]:
     """A region's embedding is the mean of its captions', and its caption the one nearest to that."""
     # A region that has none gets a canonical phrase, to which no query can be closer than the phrase itself.
@@ -48,8 +46,6 @@ def embed_captions(
         FieldRegion(caption=some[int((own @ mean).argmax())], captions_by_view=by_view)
         for some, own, mean, by_view in zip(texts, vectors, embeddings, captions, strict=True)
     ]
-    if calibrated is None:
-        calibrated = hub.split_revision(embedder.source)[0] != DEFAULT_EMBEDDER
     if isinstance(calibrated, bool):
         calibrated = calibrate(embedder) if calibrated else Calibration()
     return regions, Channel(embeddings, embedder, calibrated)

@@ -34,7 +34,7 @@ class FieldSettings(Settings):
     prompts: str | None = None  # a VQA jsonl of the questions about each crop
 
     embedder: str = DEFAULT_EMBEDDER
-    calibrate: bool | None = None  # if unset, for every embedder but the default
+    calibrate: bool = True  # or else LERF's constants
     channel: ChannelName | None = None  # see `built_channel`
     caption_share: float = Field(default=0.2, ge=0, le=1)  # of a fused logit
     image_embedder: str = "google/siglip-base-patch16-224"
