@@ -77,7 +77,7 @@ class Scores:
     def of(cls, logits: Tensor, sightings: Tensor | None) -> Self:
         """`logits` are a channel's. Fields of releases 0.1 and 0.2 have no `sightings`, and score as they did."""
         if sightings is not None:
-            logits = logits - _LOGITS_A_VIEW * (_SURE_VIEWS - sightings).clamp_min(0)
+            logits = logits - _LOGITS_A_VIEW * (sightings.max().clamp_max(_SURE_VIEWS) - sightings).clamp_min(0)
         relevancy, behind = logits[0].sigmoid(), logits[1].max() - logits[1]
         heat = relevancy if sightings is None else relevancy * (-_FOCUS * behind).exp()
         return cls(relevancy, heat, (relevancy >= MIN_RELEVANCY) & (behind <= _RUNNER_UP_LOGITS))

@@ -47,7 +47,8 @@ def bench_field(setup: Setup) -> dict[str, Any]:
     sample = [masks[at] for at in np.random.default_rng(0).permutation(len(masks))[: setup.regions or _SAMPLED_MASKS]]
 
     def every_view(models: FieldModels, some: list[np.ndarray]) -> float:
-        assert (captioner := models.captioner)
+        captioner = models.captioner
+        assert captioner
         other = next((one for one in scene if one is not view), view)
         captioner.run(other, [np.ones(other.camera.size[::-1], bool)])  # loads the model, and encodes another image
         return views * (masking + timed(lambda: captioner.run(view, some), 1)[0] * len(masks) / len(some))
