@@ -72,9 +72,10 @@ def test_a_box_is_pooled_over_its_own_cells():
 
 def test_boxes_vote_and_a_faint_rival_gives_way_to_a_clear_find():
     boxes = torch.tensor([[[0.1, 0.1, 0.5, 0.5], [0.1, 0.1, 0.54, 0.5], [0.6, 0.6, 0.9, 0.9], [0.0, 0.7, 0.2, 0.9]]])
-    proposals = matching_head.SharedProposals(torch.tensor([[0.9, 0.85, 0.6, 0.3]]).logit(), boxes, None)
+    boxes = torch.cat([boxes, torch.tensor([[[0.2, 0.2, 0.3, 0.3]]])], 1)  # a part of the first
+    proposals = matching_head.SharedProposals(torch.tensor([[0.9, 0.85, 0.6, 0.3, 0.8]]).logit(), boxes, None)
     found, scores = proposals.select(0, 0.2)
-    assert scores.tolist() == pytest.approx([0.9, 0.4]) and 0.51 < found[0, 2] < 0.52
+    assert scores.tolist() == pytest.approx([0.9, 0.4]) and 0.51 < found[0, 2] < 0.53
     torch.testing.assert_close(found[1], boxes[0, 2])
     assert len(proposals.select(0, 0)[0]) == 3 and not len(proposals.select(0, 0.95)[0])
 

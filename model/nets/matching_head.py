@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import box_iou, nms
+from torchvision.ops import box_area, box_iou, nms
 
 from deixis.model.config import HeadSettings
 from deixis.model.frames import cell_centres
@@ -19,7 +19,8 @@ _SIMILARITY_SCALE = 30  # brings SigLIP's cosines to about unit spread
 _SURROUNDINGS = 1.6  # times a box's sides
 _PLACE_CUES = 12
 _PACE = 3  # the few weights on cues have far to go, at the rate that suits the many others
-_SAME_IOU = 0.5
+_SAME_IOU, _VOTING_IOU = 0.5, 0.35
+_NESTED_SHARE = 0.7  # of the smaller box
 # A phrase's similarity says little alone, and much beside that of these. They are only where training starts.
 RIVALS = """person face hair hand shirt jacket trousers dress hat helmet glasses shoe bag glove bird cat cow sheep bear
 elephant fish car truck train boat airplane bicycle motorcycle wheel sign pole flag fence gate building house roof tower
@@ -42,8 +43,23 @@ class SharedProposals(Proposals):
         likely = (scores >= threshold).nonzero()[:, 0]
         kept = likely[nms(boxes[likely], scores[likely], _SAME_IOU)]
         overlaps = box_iou(boxes[kept], boxes)
-        votes = F.normalize((overlaps > _SAME_IOU) * overlaps * scores.clamp_min(1e-12), p=1, eps=1e-20)
-        return (votes @ boxes).clamp(0, 1), scores[kept]
+        # Cells err towards the part that they lie on, so larger boxes get more say.
+        votes = (overlaps > _VOTING_IOU) * overlaps * scores.clamp_min(1e-12) * box_area(boxes)
+        voted = (F.normalize(votes, p=1, eps=1e-30) @ boxes).clamp(0, 1)
+        apart = _not_nested(voted)
+        return voted[apart], scores[kept[apart]]
+
+
+def _not_nested(boxes: Tensor) -> list[int]:
+    """Of `boxes`, best first, those that neither hold a better one nor lie in it."""
+    areas = box_area(boxes)
+    shared = (boxes[:, None, 2:].minimum(boxes[:, 2:]) - boxes[:, None, :2].maximum(boxes[:, :2])).clamp_min(0).prod(-1)
+    nested = (shared > _NESTED_SHARE * areas[:, None].minimum(areas)).cpu().numpy()
+    kept: list[int] = []
+    for index, others in enumerate(nested):
+        if not others[kept].any():
+            kept.append(index)
+    return kept
 
 
 class MatchingHead(nn.Module):
