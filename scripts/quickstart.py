@@ -59,7 +59,7 @@ def run_quickstart(out: Path, recipe_name: str) -> dict[str, Any]:
         ),
         Section(
             "Language field",
-            "Built on the stereo pair from the model's own captions. The left view was among the training photographs.",
+            "Built on the stereo pair from the model's captions and SigLIP. The left view was a training photograph.",
             _field_figures(field, run),
         ),
     ]

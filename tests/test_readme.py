@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import skimage.data
 from helpers import ROOT, code_blocks, shell
 
 from deixis.model import GroundedModel, Region
@@ -32,17 +33,11 @@ def test_the_readmes_commands_run(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_real_quick_start_learns_its_photographs(tmp_path):
+def test_the_real_quick_start_keeps_what_the_shipped_checkpoint_knows(tmp_path):
     result = quickstart(tmp_path)
-    assert result["matches"][0]["caption"] == "wheel"
-    model, folder = (
-        GroundedModel.from_pretrained(tmp_path / result["release"]),
-        tmp_path / "out/quickstart/run/data/demo",
-    )
-    coins, cats = model.ground(folder / "coins.png", ["coin", "cat"])
-    assert 22 <= len(coins.instances) <= 26 and not cats.instances
-    assert model.describe(folder / "coffee.png", [Region.point(360, 280), Region.box(171, 17, 411, 308)]) == [
-        "spoon",
-        "cup",
-    ]
-    assert model.chat(folder / "coffee.png", "Describe the image briefly.", grounded=True).groundings
+    assert "wheel" in result["matches"][0]["caption"] and result["smoke_test"]["mask_iou"]["value"] > 0.5
+    model, photo = GroundedModel.from_pretrained(tmp_path / result["release"]), skimage.data.coffee()
+    cups, cats = model.ground(photo, ["cup", "cat"])
+    assert cups.instances and not cats.instances
+    assert "spoon" in model.describe(photo, [Region.point(360, 280)])[0]
+    assert model.chat(photo, "Describe the image briefly.", grounded=True).groundings

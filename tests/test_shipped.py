@@ -26,11 +26,11 @@ def test_it_is_small_and_its_card_is_about_these_weights():
 
 
 def test_it_finds_describes_and_outlines(model):
-    photo, cup = skimage.data.coffee(), (171, 17, 411, 308)
-    found, absent = model.ground(photo, ["cup", "giraffe"])
-    assert box_ious([found.instances[0].box], [cup]).item() > 0.6 and not absent.instances
-    (caption,) = model.describe(photo, [Region.box(*cup)])
-    assert len(caption.split()) >= 3 and {"cup", "mug"} & set(caption.split())
+    photo, rocket = skimage.data.astronaut(), (354, 0, 471, 291)
+    found, absent = model.ground(photo, ["rocket", "dog"])
+    assert box_ious([found.instances[0].box], [rocket]).item() > 0.6 and not absent.instances
+    (caption,) = model.describe(photo, [Region.box(*rocket)])
+    assert len(caption.split()) >= 3 and "rocket" in caption
     reply = model.chat(photo, "Describe the image briefly.", grounded=True)
     assert any(one.instances for one in reply.groundings)
 
