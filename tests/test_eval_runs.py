@@ -71,7 +71,8 @@ def test_a_model_answers_every_question_and_its_answers_score_the_same_as_a_file
     assert result["missing"] == 0 and result["unparsable"] < result["samples"] == len(rows_of(tmp_path / "run"))
     assert result["hashes"].keys() >= {"checkpoint", "data", "images"} and result["protocol"]
     page = (tmp_path / result["report"]).read_text()
-    assert "Worst cases" in page and "<img" in page and "no photograph" not in page
+    # `attention` ranks an answer by the classes that it names, and a random model names none.
+    assert "Worst cases" in page and ("<img" in page) == (name != "attention") and "no photograph" not in page
     if name == "retention":
         run("pope", *brief, "--base", "--out", "base")
         options += ["--base-answers", "base/answers.jsonl"]
