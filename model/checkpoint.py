@@ -31,31 +31,36 @@ class Manifest(Settings):
     stored: list[Part] = []  # noqa: RUF012  # a merged release holds the other trained parts in its backbone
 
 
+def find_folder(source: str | os.PathLike[str] | None) -> Path:
+    """A local folder, or a hub model's. None, or "shipped" where no folder has that name, is the package's."""
+    if source is not None and (folder := Path(source).expanduser()).exists():
+        return folder.resolve()
+    if source is None or str(source) == SHIPPED.name:
+        return SHIPPED.resolve()
+    with hub.fetching(str(source)):
+        name, revision = hub.split_revision(str(source))
+        return Path(snapshot_download(name, revision=revision)).resolve()
+
+
 def find_model(source: str | os.PathLike[str] | None) -> Path:
-    """The folder of a local or hub checkpoint. None, or "shipped" where no folder has that name, is the package's."""
-    folder = SHIPPED if source is None else Path(source).expanduser()
-    if str(source) == SHIPPED.name and not folder.exists():
-        folder = SHIPPED
-    if not folder.exists():
-        with hub.fetching(str(source)):
-            name, revision = hub.split_revision(str(source))
-            folder = Path(snapshot_download(name, revision=revision))
+    """As `find_folder`, but it must hold a grounded model: a run, or a captioner alone, is refused."""
+    folder = find_folder(source)
     if not (folder / CONFIG).is_file():
         hint = "; it is a run, so release it first with `deixis release`" if (folder / "run.json").exists() else ""
         raise DeixisError(f"{folder}: not a checkpoint, as it has no {CONFIG}{hint}")
-    return folder.resolve()
+    return folder
 
 
 def read_manifest(folder: Path) -> Manifest:
     """With local base models as absolute paths."""
     manifest = parse(Manifest, read_versioned_json(folder / CONFIG, FORMAT_VERSION), folder / CONFIG)
     # A run may use base models from anywhere on its machine. A release is for passing on, so it must hold its own.
-    root = None if _is_in_a_run(folder) else folder
+    root = None if is_in_a_run(folder) else folder
     local = {name: hub.locate(source, folder, root) for name, source in manifest.model.sources().items()}
     return manifest.model_copy(update={"model": manifest.model.model_copy(update=local)})
 
 
-def _is_in_a_run(folder: Path) -> bool:
+def is_in_a_run(folder: Path) -> bool:
     return (folder.resolve().parent.parent / "run.json").exists()
 
 

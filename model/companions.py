@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from huggingface_hub import snapshot_download
 from pydantic import Field
 
 from deixis.model import hub
-from deixis.model.checkpoint import CONFIG, FORMAT_VERSION, SHIPPED, load_weights
+from deixis.model.checkpoint import CONFIG, FORMAT_VERSION, SHIPPED, find_folder, is_in_a_run, load_weights
 from deixis.model.config import LoraSettings, Settings, parse
 from deixis.model.errors import DeixisError
 from deixis.model.files import read_versioned_json
@@ -59,20 +58,9 @@ def find_companion(kind: Companion, folder: Path) -> Path | None:
     return next((one for one in (folder / kind, folder / kind / "model") if (one / CONFIG).is_file()), None)
 
 
-def find_folder(source: str | os.PathLike[str]) -> Path:
-    """Unlike `find_model`, it takes a run, and a release that holds a captioner alone."""
-    if (folder := Path(source).expanduser()).exists():
-        return folder.resolve()
-    if str(source) == SHIPPED.name:
-        return SHIPPED.resolve()
-    with hub.fetching(str(source)):
-        name, revision = hub.split_revision(str(source))
-        return Path(snapshot_download(name, revision=revision))
-
-
 def require_companion(kind: Companion, source: str | os.PathLike[str] | None) -> Path:
     """Without a `source`, the shipped one."""
-    if not (folder := find_companion(kind, SHIPPED if source is None else find_folder(source))):
+    if not (folder := find_companion(kind, find_folder(source))):
         raise DeixisError(f"{source or SHIPPED}: it has no {kind}; train/{kind}.py trains one")
     return folder
 
@@ -85,7 +73,7 @@ def read_companion(kind: Companion, folder: Path) -> Any:
         raise DeixisError(f"{folder}: it holds a {manifest.kind}, not a {kind}")
     config: Any = parse(RecognizerConfig if kind == "recognizer" else CaptionerConfig, manifest.model, path)
     # As for the grounded model, only a run may use base models from outside.
-    root = None if (folder.parent.parent / "run.json").exists() else folder.parent
+    root = None if is_in_a_run(folder) else folder.parent
     return config.model_copy(update={name: hub.locate(one, folder, root) for name, one in config.sources().items()})
 
 

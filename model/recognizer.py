@@ -11,11 +11,10 @@ from torch import Tensor
 
 from deixis.model import hub, label_search
 from deixis.model.branches import PREFIX, Layout
-from deixis.model.checkpoint import CONFIG, merge_lora, read_manifest
+from deixis.model.checkpoint import CONFIG, find_folder, merge_lora, read_manifest
 from deixis.model.companions import (
     SHIPPED,
     find_companion,
-    find_folder,
     load_companion_weights,
     read_companion,
     require_companion,

@@ -5,13 +5,12 @@ from typing import Any
 from deixis.data.corpus import Corpus
 from deixis.data.identity import ImageSet
 from deixis.eval.fingerprint import hash_companion, hash_source
-from deixis.model.checkpoint import HISTORY, TRAINED_IMAGES, Manifest, write_manifest
+from deixis.model.checkpoint import HISTORY, TRAINED_IMAGES, Manifest, find_folder, write_manifest
 from deixis.model.companions import (
     CaptionerConfig,
     Companion,
     RecognizerConfig,
     find_companion,
-    find_folder,
     read_companion,
 )
 from deixis.model.errors import DeixisError
